@@ -1,0 +1,23 @@
+"""Writes what the HTTP front and the docs take from the protos."""
+
+import re
+
+import export_openapi
+import export_reference
+import export_routes
+import export_service_config
+from api_model import ROOT, Api
+
+api = Api()
+services = ", ".join(service.full_name for service in api.services)
+envoy = (ROOT / "deploy/envoy.yaml").read_text()
+for name, text in {
+    "deploy/envoy.yaml": re.sub(r"(?m)^( +services:) \[.*\]$", rf"\1 [{services}]", envoy),
+    "deploy/envoy/routes.lua": export_routes.render(api),
+    "deploy/openapi.json": export_openapi.render(api),
+    "deploy/service_config.json": export_service_config.render(api),
+    "docs/api.md": export_reference.render(api),
+}.items():
+    path = ROOT / name
+    if not path.exists() or path.read_text() != text:
+        path.write_text(text)
