@@ -1,0 +1,264 @@
+# Generated from ../_async/client.py by `make generate`: do not edit.
+"""A connection to a server, and the calls that concern no single session."""
+
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+from sandlot import _inputs, _tools
+from sandlot import v1 as pb
+from sandlot._embedded import EmbeddedServer
+from sandlot._errors import AlreadyExists
+from sandlot._sync import runtime
+from sandlot._sync.calls import Calls
+from sandlot._sync.sandbox import Sandbox
+from sandlot._sync.session import Session
+from sandlot._target import StrPath, Target, Tls
+from sandlot._tunnel import Starter, Tunnel, through_command
+
+RETRY_SECONDS = 30.0
+SILENCE_SECONDS = 45.0  # three of the server's heartbeats
+MAX_REQUEST_BYTES = 32 << 20
+
+
+def connect(
+    address: str | None = None,
+    *,
+    token: str | None = None,
+    tls: Tls | None = None,
+    retry_for: float = RETRY_SECONDS,
+    silence: float = SILENCE_SECONDS,
+    max_request_bytes: int = MAX_REQUEST_BYTES,
+) -> "Client":
+    """A client of the server at `address`, else at SANDLOT_ADDRESS, else on this machine.
+
+    The token is `token`, else SANDLOT_TOKEN, else, for an address on this machine only, the local server's.
+    Calls are retried while the server is out of reach, for `retry_for` seconds. A watch that hears nothing
+    for `silence` seconds connects anew.
+    """
+    return Client(Calls(Target.find(address, token, tls), retry_for, silence, max_request_bytes))
+
+
+@contextmanager
+def embedded(
+    *, data_dir: StrPath | None = None, config: StrPath | None = None, env: Mapping[str, str] | None = None
+) -> Iterator["Client"]:
+    """Starts a private server, which stops when the block or this process ends.
+
+    Its sessions are thrown away unless there is a `data_dir`. `env` replaces the environment it inherits.
+    """
+    server = EmbeddedServer(data_dir, config, env)
+    try:
+        target = runtime.blocking(server.wait_until_ready)
+        # Nobody restarts this server, so waiting long for it is useless.
+        with Client(Calls(target, 2, SILENCE_SECONDS, MAX_REQUEST_BYTES)) as client:
+            yield client
+    finally:
+        runtime.blocking(server.stop)
+
+
+@contextmanager
+def inside(
+    via: Sequence[str] | Starter, *, program: str = "sandlot", retry_for: float = RETRY_SECONDS
+) -> Iterator["Client"]:
+    """A client of the server inside a sandbox, which is started if need be, and runs on after the block.
+
+    It needs no port: the connection goes over the stdio of a command there. `via` is the start of a command
+    line that runs one, such as ["docker", "exec", "-i", "box"]. Or it is a blocking function that starts a
+    shell line, and returns a function that writes text to its stdin together with its output as it comes.
+    """
+    if isinstance(via, str):
+        via = shlex.split(via)
+    tunnel = Tunnel(via if callable(via) else through_command(via), program)
+    try:
+        target = runtime.blocking(tunnel.wait_until_ready)
+        with Client(Calls(target, retry_for, SILENCE_SECONDS, MAX_REQUEST_BYTES)) as client:
+            yield client
+    finally:
+        tunnel.stop()
+
+
+class Client:
+    """Made by `connect` or `embedded`."""
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._stub = calls.agents
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Closes the connection. The server's sessions and turns go on."""
+        self._calls.close()
+
+    @property
+    def address(self) -> str:
+        return self._calls.target.address
+
+    @property
+    def retry_for(self) -> float:
+        """As in `connect`. Raise it to fail fast on a wrong address, and still sit out a restart."""
+        return self._calls.retry_for
+
+    @retry_for.setter
+    def retry_for(self, seconds: float) -> None:
+        self._calls.retry_for = seconds
+
+    def agents(self) -> Iterator[pb.Agent]:
+        for page in self._calls.pages(self._stub.ListAgents, pb.ListAgentsRequest()):
+            yield from page.agents
+
+    def agent(self, agent_id: str) -> pb.Agent:
+        return self._calls.unary(self._stub.GetAgent, pb.GetAgentRequest(agent_id=agent_id))
+
+    def install_agent(self, agent_id: str, on_progress: Callable[[str], object] | None = None) -> pb.Agent:
+        """Installs an agent now instead of on first use."""
+        request = pb.InstallAgentRequest(agent_id=agent_id)
+        agent = pb.Agent()
+        for step in self._calls.resuming(self._stub.InstallAgent, request):
+            if on_progress and step.message:
+                on_progress(step.message)
+            agent = step.agent
+        return agent
+
+    def models(self, agent_id: str, *, endpoint: str = "") -> Iterator[pb.Model]:
+        """The models that an agent offers. The agent is started, and installed if need be."""
+        request = pb.ListModelsRequest(agent_id=agent_id, endpoint=endpoint)
+        for page in self._calls.pages(self._stub.ListModels, request, timeout=None):
+            yield from page.models
+
+    def profiles(self) -> Iterator[pb.Profile]:
+        for page in self._calls.pages(self._stub.ListProfiles, pb.ListProfilesRequest()):
+            yield from page.profiles
+
+    def profile(self, profile_id: str) -> pb.Profile:
+        return self._calls.unary(self._stub.GetProfile, pb.GetProfileRequest(profile_id=profile_id))
+
+    def examples(self, profile_id: str) -> Iterator[pb.Example]:
+        """A profile's examples, marked turns included."""
+        request = pb.ListExamplesRequest(profile_id=profile_id)
+        for page in self._calls.pages(self._stub.ListExamples, request):
+            yield from page.examples
+
+    def create_session(
+        self,
+        agent: str = "",
+        *,
+        profile: str = "",
+        id: str | None = None,
+        cwd: StrPath | None = None,
+        sandbox: pb.Sandbox | _inputs.Fields | str | None = None,
+        sandbox_id: str = "",
+        **settings: Unpack[_inputs.Settings],
+    ) -> Session:
+        """Takes the fields of `sandlot.v1.Session`. A string for `sandbox` names its provider."""
+        fields: dict[str, Any] = {
+            "id": id or _inputs.new_id(),
+            "profile": profile,
+            "cwd": self._workspace(cwd),
+            "sandbox": pb.Sandbox(provider=sandbox) if isinstance(sandbox, str) else sandbox,
+            **settings,
+        }
+        fields["tools"], functions = _tools.sort_out(settings.get("tools", ()))
+        request = pb.CreateSessionRequest(session=pb.Session(agent=agent, sandbox_id=sandbox_id, **fields))
+        return Session(self._calls, self._calls.unary(self._stub.CreateSession, request), functions)
+
+    def session(self, session_id: str, *, tools: Iterable[_tools.Toolable] = ()) -> Session:
+        """A session that exists. `tools` are the functions for tools that it has declared."""
+        request = pb.GetSessionRequest(session_id=session_id)
+        info = self._calls.unary(self._stub.GetSession, request)
+        return Session(self._calls, info, _tools.sort_out(tools)[1])
+
+    def sessions(
+        self,
+        *,
+        state: pb.Session.State.ValueType | str | None = None,
+        labels: Mapping[str, str] | None = None,
+        parent_session_id: str = "",
+    ) -> Iterator[pb.Session]:
+        """Newest first. With `parent_session_id`, only the children of that session."""
+        fields: dict[str, Any] = {"state": state, "labels": map("=".join, (labels or {}).items())}
+        request = pb.ListSessionsRequest(parent_session_id=parent_session_id, **fields)
+        for page in self._calls.pages(self._stub.ListSessions, request):
+            yield from page.sessions
+
+    def import_session(
+        self,
+        archive: StrPath | bytes,
+        *,
+        id: str | None = None,
+        cwd: StrPath | None = None,
+        endpoint: str = "",
+    ) -> Session:
+        """Makes a session from an exported archive. It gets a new id; `id=""` keeps the archive's."""
+        source = archive if isinstance(archive, bytes) else Path(archive).expanduser()
+        if isinstance(source, Path):
+            source.open("rb").close()  # gRPC would hide a failure inside the stream of requests
+        first = pb.ImportSessionRequest(
+            id=_inputs.new_id() if id is None else id, cwd=self._workspace(cwd), endpoint=endpoint
+        )
+
+        def requests() -> Iterator[pb.ImportSessionRequest]:
+            yield first
+            for chunk in _inputs.chunks(source):
+                request = pb.ImportSessionRequest()
+                request.archive.data = chunk
+                yield request
+
+        try:
+            info = self._calls.retrying(
+                lambda: self._stub.ImportSession(requests(), metadata=self._calls.metadata)
+            )
+        except AlreadyExists:
+            if id is not None:
+                raise
+            return self.session(first.id)  # an earlier attempt arrived, and its reply was lost
+        return Session(self._calls, info)
+
+    def providers(self) -> Iterator[pb.Provider]:
+        """The kinds of sandbox, with what each enforces and whether it works on the server."""
+        for page in self._calls.pages(self._calls.sandboxes.ListProviders, pb.ListProvidersRequest()):
+            yield from page.providers
+
+    def create_sandbox(
+        self,
+        provider: str = "",
+        *,
+        id: str | None = None,
+        workspace: StrPath | None = None,
+        **settings: Unpack[_inputs.SandboxSettings],
+    ) -> Sandbox:
+        """Takes the fields of `sandlot.v1.Sandbox`. Sessions join it through `sandbox_id`."""
+        fields: dict[str, Any] = {"id": id or _inputs.new_id(), "workspace": self._workspace(workspace)}
+        fields.update(settings)
+        request = pb.CreateSandboxRequest(sandbox=pb.Sandbox(provider=provider, **fields))
+        info = self._calls.unary(self._calls.sandboxes.CreateSandbox, request, timeout=None)
+        return Sandbox(self._calls, info)
+
+    def sandbox(self, sandbox_id: str) -> Sandbox:
+        """A sandbox that exists."""
+        request = pb.GetSandboxRequest(sandbox_id=sandbox_id)
+        return Sandbox(self._calls, self._calls.unary(self._calls.sandboxes.GetSandbox, request))
+
+    def sandboxes(self) -> Iterator[pb.Sandbox]:
+        for page in self._calls.pages(self._calls.sandboxes.ListSandboxes, pb.ListSandboxesRequest()):
+            yield from page.sandboxes
+
+    def create_token(
+        self, name: str = "", *, read_only: bool = False, session_id: str = "", ttl: timedelta | None = None
+    ) -> pb.Token:
+        """A token with fewer rights, to hand to a browser or another service."""
+        token = pb.Token(name=name, read_only=read_only, session_id=session_id)
+        if ttl is not None:
+            token.ttl.FromTimedelta(ttl)
+        return self._calls.unary(self._stub.CreateToken, pb.CreateTokenRequest(token=token))
+
+    def _workspace(self, cwd: StrPath | None) -> str:
+        return _inputs.workspace(cwd, local=self._calls.target.is_local)

@@ -1,0 +1,106 @@
+# Generated from ../_async/run.py by `make generate`: do not edit.
+"""A turn that is under way."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, TypeAlias
+
+from sandlot import _inputs
+from sandlot import v1 as pb
+from sandlot._errors import FailedPrecondition
+from sandlot._sync import runtime
+
+if TYPE_CHECKING:
+    from sandlot._sync.session import Session
+
+Verdict: TypeAlias = "bool | pb.PermissionRequest.Decision.ValueType"
+Answers = Sequence[_inputs.Answerable] | None
+OnPermission = Callable[[pb.PermissionRequest], Verdict]
+OnQuestion = Callable[[pb.Question], Answers]
+
+
+class Run:
+    """Iterate for the turn's events. Leaving cancels nothing, and reading again goes on from there."""
+
+    def __init__(
+        self,
+        session: "Session",
+        turn: pb.Turn,
+        on_permission: OnPermission | None,
+        on_question: OnQuestion | None,
+    ) -> None:
+        self.id = turn.id
+        self._session = session
+        self._on_permission = on_permission
+        self._on_question = on_question
+        self._cursor = 0
+        self._unanswered: pb.Event | None = None
+        self._messages: set[str] = set()
+        self._ended: pb.Turn | None = None
+
+    def __iter__(self) -> Iterator[pb.Event]:
+        return self._events(skip_deltas=False)
+
+    def text(self) -> Iterator[str]:
+        """What the agent says, as it comes, with a blank line between messages. Sub-agents are left out."""
+        speaking = ""
+        for event in self:
+            delta = event.item_delta
+            if delta.item_id in self._messages:
+                yield delta.text if speaking in ("", delta.item_id) else "\n\n" + delta.text
+                speaking = delta.item_id
+
+    def result(self) -> pb.Turn:
+        """Waits for the turn's end. A failed turn is returned, not raised: see its `stop_reason`."""
+        for _ in self._events(skip_deltas=True):
+            pass
+        return self._session.whole(self._ended or self._session.turn(self.id))
+
+    def steer(self, prompt: str) -> pb.Item:
+        return self._session.steer(self.id, prompt)
+
+    def cancel(self) -> pb.Turn:
+        return self._session.cancel(self.id)
+
+    def _events(self, *, skip_deltas: bool) -> Generator[pb.Event, None, None]:
+        if self._ended:
+            return
+        self._call_back()
+        watch = self._session.watch(after=self._cursor, turn_id=self.id, skip_deltas=skip_deltas)
+        with closing(watch) as events:
+            for event in events:
+                self._cursor = event.sequence
+                match event.WhichOneof("payload"):
+                    case "item_started":
+                        item = event.item_started
+                        if item.HasField("agent_message") and not item.parent_item_id:
+                            self._messages.add(item.id)
+                    case "permission_requested" | "question_asked":
+                        self._unanswered = event
+                    case "tool_requested":
+                        runtime.in_background(self._session.call_tool, event.tool_requested)
+                    case "turn_ended":
+                        self._ended = event.turn_ended
+                yield event
+                if self._ended:
+                    return
+                self._call_back()
+
+    def _call_back(self) -> None:
+        """Is repeated if the reader left, or a callback raised, before the answer was sent."""
+        if self._unanswered is None:
+            return
+        session = self._session
+        request, question = self._unanswered.permission_requested, self._unanswered.question_asked
+        if self._on_permission and request.state == request.PENDING:
+            verdict: Verdict = runtime.settle(self._on_permission(session.whole(request)))
+            decision = request.ALLOW_ONCE if verdict is True else verdict or request.DENY
+            with suppress(FailedPrecondition):  # it was closed meanwhile, as the next events show
+                session.resolve(request.id, decision)
+        elif self._on_question and question.state == question.PENDING:
+            question = session.whole(question)
+            answers: Answers = runtime.settle(self._on_question(question))
+            answers = [answers] if isinstance(answers, str) else answers
+            with suppress(FailedPrecondition):
+                (session.answer(question, *answers) if answers else session.decline(question))
+        self._unanswered = None
