@@ -1,0 +1,79 @@
+"""What a batch of events changes in a store's indexes. All of it can be derived from the log."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sandlot import v1 as pb
+from sandlot_server.store.contract import Kind, StoredEvent
+
+PAYLOAD_NUMBERS = {each.name: each.number for each in pb.Event.DESCRIPTOR.oneofs_by_name["payload"].fields}
+
+# For each payload that is a resource: its kind, and whether it is still open afterwards.
+_RESOURCES = {
+    "turn_queued": (Kind.TURN, True),
+    "turn_started": (Kind.TURN, True),
+    "turn_ended": (Kind.TURN, False),
+    "item_started": (Kind.ITEM, True),
+    "item_updated": (Kind.ITEM, True),
+    "item_completed": (Kind.ITEM, False),
+    "permission_requested": (Kind.PERMISSION_REQUEST, True),
+    "permission_resolved": (Kind.PERMISSION_REQUEST, False),
+    "question_asked": (Kind.QUESTION, True),
+    "question_resolved": (Kind.QUESTION, False),
+    "tool_requested": (Kind.TOOL_REQUEST, True),
+    "tool_resolved": (Kind.TOOL_REQUEST, False),
+}
+
+
+class ResourceChange(NamedTuple):
+    kind: Kind
+    id: str
+    turn_id: str
+    sequence: int
+    open: bool
+
+
+@dataclass
+class Changes:
+    """None means unchanged."""
+
+    events: list[StoredEvent] = field(default_factory=list)
+    resources: list[ResourceChange] = field(default_factory=list)
+    update_ns: int | None = None
+    state: int | None = None
+    snapshot_sequence: int | None = None  # of the latest `session_updated`
+    usage: bytes | None = None
+    sandbox_id: str | None = None
+
+
+def index_events(events: Sequence[pb.Event]) -> Changes:
+    changes = Changes(update_ns=events[-1].time.ToNanoseconds() if events else None)
+    for event in events:
+        payload = event.WhichOneof("payload") or ""
+        number = PAYLOAD_NUMBERS.get(payload, 0)
+        changes.events.append(StoredEvent(event.sequence, event.turn_id, number, event.SerializeToString()))
+        if payload in _RESOURCES:
+            kind, still_open = _RESOURCES[payload]
+            resource_id = getattr(event, payload).id
+            changes.resources.append(
+                ResourceChange(kind, resource_id, event.turn_id, event.sequence, still_open)
+            )
+        elif payload == "session_updated":
+            changes.state = event.session_updated.state
+            changes.sandbox_id = event.session_updated.sandbox_id
+            changes.snapshot_sequence = event.sequence
+            changes.usage = event.session_updated.usage.SerializeToString()
+        elif payload == "usage_updated":
+            changes.usage = event.usage_updated.session.SerializeToString()
+    return changes
+
+
+def current_session(snapshot: bytes, usage: bytes, last_sequence: int, update_ns: int) -> pb.Session:
+    """The latest `session_updated`, with what later events changed."""
+    session = pb.Event.FromString(snapshot).session_updated
+    session.last_sequence = last_sequence
+    session.update_time.FromNanoseconds(update_ns)
+    if usage:
+        session.usage.ParseFromString(usage)
+    return session
