@@ -1,0 +1,1 @@
+"""Where model calls go: endpoints, the scripted model and prices."""

@@ -1,0 +1,14 @@
+from dataclasses import dataclass, field
+
+from sandlot_server.config import Api
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where one session's model calls go. Each adapter turns this into its agent's own settings."""
+
+    name: str
+    api: Api
+    base_url: str  # as that vendor's SDK takes it, so OpenAI's ends in /v1
+    api_key: str = field(repr=False)  # a placeholder if the endpoint needs none
+    model: str = ""  # for sessions that name none
