@@ -1,0 +1,1 @@
+"""The Sandbox contract, and one module for each provider."""

@@ -1,0 +1,1 @@
+"""What the providers that run on the server's own machine share."""

@@ -1,0 +1,171 @@
+"""A sandbox whose workspace and HOMEs are folders of this machine. Subclasses start its processes."""
+
+import contextlib
+import secrets
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from pathlib import Path
+
+import anyio
+import structlog
+from anyio.abc import ByteStream, SocketListener, SocketStream
+
+from sandlot import v1 as pb
+from sandlot_server.errors import FailedPrecondition, InvalidArgument, first_cause
+from sandlot_server.sandboxes import commands
+from sandlot_server.sandboxes.contract import Command, Home, Process, Site
+from sandlot_server.sandboxes.local.files import LocalFiles
+from sandlot_server.sandboxes.local.paths import remove_folder
+from sandlot_server.sandboxes.tasks import in_background
+
+log = structlog.get_logger()
+
+_LOOPBACK = "127.0.0.1"
+_MAX_CONNECTIONS = 256  # to one exposed service, so that a sandbox cannot use up the server's descriptors
+
+
+def _home_folder(site: Site, sandbox_id: str, session_id: str) -> Path:
+    if "/" in session_id or session_id.startswith("."):
+        raise InvalidArgument("BAD_ID", f"{session_id[:200]!r} is not a session's id.")
+    return site.folder(sandbox_id) / (f"homes/{session_id}" if session_id else "home")
+
+
+class LocalSandbox(ABC):
+    def __init__(self, site: Site, record: pb.Sandbox, hidden: Collection[Path] = ()) -> None:
+        self.site = site
+        self.record = record
+        self.workspace = record.workspace
+        self.files = LocalFiles(Path(record.workspace), hidden)
+        self._processes: set[Process] = set()
+        self._stopped = False
+
+    @abstractmethod
+    async def _start(self, command: Command, cwd: str, home: str) -> Process:
+        """Sees to it that `_gone` is called once the process has been killed."""
+
+    async def _new_socket(self) -> socket.socket:
+        """A TCP socket in the sandbox's network."""
+        return socket.socket()
+
+    async def memory_kills(self) -> int:
+        return 0
+
+    def _gone(self, process: Process) -> None:
+        self._processes.discard(process)
+
+    def _new_mark(self) -> str:
+        return f"{self.record.external_id}-{secrets.token_hex(8)}"
+
+    def _require_running(self) -> None:
+        if self._stopped:
+            raise FailedPrecondition("SANDBOX_SUSPENDED", "The sandbox has just been suspended. Try again.")
+
+    async def home(self, session_id: str) -> Home:
+        folder = _home_folder(self.site, self.record.id, session_id)
+        if not folder.is_dir():
+            self._require_running()
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return Home(str(folder), LocalFiles(folder))
+
+    async def spawn(self, command: Command) -> Process:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        commands.check(command)
+        self._require_running()
+        home = await self.home(command.session_id)
+        process = await self._start(command, str(Path(self.workspace, command.cwd)), home.path)
+        self._processes.add(process)
+        if self._stopped:
+            await process.aclose()
+        self._require_running()
+        return process
+
+    async def stop(self) -> None:
+        self._stopped = True
+        async with anyio.create_task_group() as tasks:
+            for process in list(self._processes):
+                tasks.start_soon(process.kill)
+
+    async def dial(self, port: int) -> ByteStream:
+        self._require_running()
+        with await self._new_socket() as dialer:
+            dialer.setblocking(False)
+            dialer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            with contextlib.suppress(BlockingIOError):
+                dialer.connect((_LOOPBACK, port))
+            await anyio.wait_writable(dialer)
+            if failure := dialer.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                raise OSError(failure, f"Nothing in the sandbox answers on port {port}")
+            return await SocketStream.from_socket(dialer.dup())
+
+    @contextlib.asynccontextmanager
+    async def expose(self, serve: Callable[[ByteStream], Awaitable[None]]) -> AsyncIterator[int]:
+        self._require_running()
+        with await self._new_socket() as bound:
+            bound.bind((_LOOPBACK, 0))
+            bound.listen(128)
+            port: int = bound.getsockname()[1]
+            listener = await SocketListener.from_socket(bound.dup())
+        async with listener, in_background(lambda: _accept(listener, serve)):
+            yield port
+
+
+async def _accept(listener: SocketListener, serve: Callable[[ByteStream], Awaitable[None]]) -> None:
+    room = anyio.Semaphore(_MAX_CONNECTIONS)
+
+    async def handle(stream: SocketStream) -> None:
+        try:
+            await serve(stream)
+        except Exception as error:
+            hung_up = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.EndOfStream)
+            if not isinstance(first_cause(error), hung_up):
+                log.exception("exposed service failed")
+        finally:
+            room.release()
+            await stream.aclose()
+
+    async with anyio.create_task_group() as tasks:
+        while True:
+            await room.acquire()
+            try:
+                tasks.start_soon(handle, await listener.accept())
+            except OSError:  # out of descriptors, or the caller gave up
+                room.release()
+                await anyio.sleep(0.1)
+
+
+class LocalProvider(ABC):
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self._live: dict[str, LocalSandbox] = {}
+
+    @abstractmethod
+    async def _open(self, sandbox: pb.Sandbox) -> LocalSandbox: ...
+
+    @abstractmethod
+    async def _clear_remains(self, sandbox: pb.Sandbox) -> None:
+        """Ends what a server that was killed left of it."""
+
+    async def create(self, sandbox: pb.Sandbox) -> str:
+        return f"sandlot-{secrets.token_hex(12)}"
+
+    async def connect(self, sandbox: pb.Sandbox) -> LocalSandbox | None:
+        workspace = Path(sandbox.workspace)
+        if not workspace.is_dir() or workspace.resolve() != workspace:
+            return None
+        if sandbox.id not in self._live:
+            self._live[sandbox.id] = await self._open(sandbox)
+        return self._live[sandbox.id]
+
+    async def suspend(self, sandbox: pb.Sandbox) -> None:
+        if live := self._live.pop(sandbox.id, None):
+            await live.stop()
+        else:
+            await self._clear_remains(sandbox)
+
+    async def destroy(self, sandbox: pb.Sandbox) -> None:
+        if live := self._live.pop(sandbox.id, None):
+            await live.stop()
+
+    async def delete_home(self, sandbox: pb.Sandbox, session_id: str) -> None:
+        await anyio.to_thread.run_sync(remove_folder, _home_folder(self.site, sandbox.id, session_id))

@@ -1,0 +1,1 @@
+"""The records and lifetimes of sandboxes, and the work done in them."""
