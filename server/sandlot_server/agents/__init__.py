@@ -1,0 +1,1 @@
+"""One adapter for each agent: how to install and launch it, and how to translate it."""

@@ -1,0 +1,96 @@
+"""Tells the server what the model does: its text, its usage, its retries and its failures."""
+
+from collections.abc import AsyncIterable
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_ai import RunContext, exceptions
+from pydantic_ai import messages as m
+from pydantic_ai.capabilities import AbstractCapability, RetryOnModelErrors
+from pydantic_ai.models import ModelRequestContext
+
+from sandlot import v1 as pb
+from sandlot_server.agents.builtin.loop.link import Link, Refused
+from sandlot_server.agents.mapping import provider_error
+
+Outcome = tuple[pb.Turn.StopReason.ValueType, pb.TurnError | None]
+
+
+@dataclass
+class Reporter(AbstractCapability[None]):
+    link: Link
+
+    async def show(self, _: RunContext[None], events: AsyncIterable[m.AgentStreamEvent]) -> None:
+        keys: dict[int, str] = {}
+
+        def add(index: int, kind: str, text: str | None) -> None:
+            if text and index not in keys:
+                keys[index] = self.link.new_key()
+                self.link.send("item", key=keys[index], item={kind: {}}, done=False)
+            if text:
+                self.link.send("delta", key=keys[index], text=text)
+
+        async for event in events:
+            match event:
+                case m.PartStartEvent(part=m.TextPart(content=text)):
+                    add(event.index, "agent_message", text)
+                case m.PartDeltaEvent(delta=m.TextPartDelta(content_delta=text)):
+                    add(event.index, "agent_message", text)
+                case m.PartStartEvent(part=m.ThinkingPart(content=text)):
+                    add(event.index, "reasoning", text)
+                case m.PartDeltaEvent(delta=m.ThinkingPartDelta(content_delta=thought)):
+                    add(event.index, "reasoning", thought)
+                case m.PartEndEvent() if event.index in keys:
+                    self.link.item(keys.pop(event.index), pb.Item(), done=True)
+
+    def count(self, response: m.ModelResponse) -> None:
+        if (used := response.usage).input_tokens or used.output_tokens:
+            usage = pb.Usage(
+                input_tokens=used.input_tokens,
+                cached_input_tokens=used.cache_read_tokens,
+                output_tokens=used.output_tokens,
+            )
+            self.link.send("usage", usage=usage, model=response.model_name)
+
+    async def after_model_request(
+        self, ctx: RunContext[None], *, request_context: ModelRequestContext, response: m.ModelResponse
+    ) -> m.ModelResponse:
+        self.count(response)
+        return response
+
+    async def on_tool_execute_error(self, ctx: RunContext[None], *, error: Exception, **_: Any) -> Any:
+        raise exceptions.ToolFailed(str(error)) if isinstance(error, Refused) else error
+
+
+class Retries(RetryOnModelErrors[None]):
+    def __init__(self, link: Link, max_attempts: int) -> None:
+        super().__init__(max_attempts=max_attempts)
+        self.link = link
+
+    async def on_model_request_error(
+        self, ctx: RunContext[None], *, request_context: ModelRequestContext, error: Exception
+    ) -> m.ModelResponse:
+        try:
+            return await super().on_model_request_error(ctx, request_context=request_context, error=error)
+        except exceptions.RetryModelRequest:
+            self.link.notice(pb.Notice.RETRY, f"Trying the model again, after: {str(error)[:500]}")
+            raise
+
+
+def outcome_of(error: Exception, max_steps: int) -> Outcome:
+    match error:
+        case exceptions.RunCancelled():
+            return pb.Turn.CANCELLED, None
+        case exceptions.UsageLimitExceeded():
+            message = f"The turn has made its {max_steps} model calls (loop.max_steps)."
+            return pb.Turn.LIMIT_REACHED, pb.TurnError(kind=pb.TurnError.LIMIT, message=message)
+        case exceptions.OutputTokenLimitExceeded():
+            return pb.Turn.LIMIT_REACHED, pb.TurnError(kind=pb.TurnError.LIMIT, message=str(error))
+        case exceptions.ContentFilterError():
+            return pb.Turn.REFUSED, None
+        case exceptions.ModelContextWindowExceededError():
+            return pb.Turn.FAILED, pb.TurnError(kind=pb.TurnError.CONTEXT_OVERFLOW, message=str(error))
+        case exceptions.ModelAPIError():
+            return pb.Turn.FAILED, provider_error(getattr(error, "status_code", None), str(error))
+    message = f"{type(error).__name__}: {error}"
+    return pb.Turn.FAILED, pb.TurnError(kind=pb.TurnError.AGENT_ERROR, message=message)

@@ -1,0 +1,143 @@
+"""The loop speaks in the API's own messages, so this does little more than pass them on."""
+
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+import msgspec
+from google.protobuf.json_format import ParseDict
+
+from sandlot import v1 as pb
+from sandlot_server.agents import question_tool
+from sandlot_server.agents.builtin.protocol import SKILLS, McpServer, Start
+from sandlot_server.agents.contract import Json, Output, Prompt, Setup, Translator
+from sandlot_server.config import Api
+from sandlot_server.config.schema import LoopConfig
+from sandlot_server.sandboxes.hosts import HostPattern
+
+_DEFAULT_MODELS: dict[Api, str] = {
+    "anthropic-messages": "claude-sonnet-4-5",
+    "openai-responses": "gpt-5",
+    "openai-chat": "gpt-5",
+    "gemini": "gemini-2.5-pro",
+}
+_INSTRUCTIONS = """\
+You are a coding agent. Do what the user asks with your tools, and then say briefly what you did.
+Look at the code before you change it, and check your work by running it. Make calls that do not depend on
+each other at the same time. If a call is denied, do not try to get around that.
+
+Working directory: {cwd}"""
+
+
+class BuiltinTranslator(Translator):
+    def __init__(self, setup: Setup, output: Output) -> None:
+        assert setup.endpoint
+        self._setup = setup
+        self._endpoint = setup.endpoint
+        self._model = setup.session.model or setup.endpoint.model or _DEFAULT_MODELS[setup.endpoint.api]
+        self._out = output
+        self._steering: list[str] = []  # sent since the latest prompt
+        self._questions: dict[str, list[pb.Question.Part]] = {}
+
+    def start(self) -> None:
+        setup, session = self._setup, self._setup.session
+        servers = []
+        for each in session.mcp_servers:
+            if each.command or _may_reach(session.sandbox, each.url):
+                servers.append(
+                    McpServer(each.name, list(each.command), dict(each.env), each.url, dict(each.headers))
+                )
+            else:
+                message = f"The MCP server {each.name} is not reached: the sandbox's network rule forbids it."
+                self._out.notice(pb.Notice.MCP_SERVER_FAILED, message)
+        start = Start(
+            api=self._endpoint.api,
+            base_url=self._endpoint.base_url,
+            api_key=self._endpoint.api_key,
+            model=self._model,
+            effort=session.effort,
+            instructions=_instructions(setup),
+            cwd=session.cwd,
+            home=setup.home,
+            resume=bool(setup.resume_token),
+            mcp_servers=servers,
+            config=setup.config.loop or LoopConfig(),
+        )
+        self._out.send(msgspec.to_builtins(start))
+
+    def receive(self, message: Json) -> None:
+        out = self._out
+        match message["type"]:
+            case "ready":
+                out.remember("history")
+                out.ready()
+            case "forget":
+                out.forget(message["reason"])
+            case "delta":
+                out.append(message["key"], message["text"])
+            case "item":
+                item = ParseDict(message["item"], pb.Item())
+                (out.complete_item if message["done"] else out.put_item)(message["key"], item)
+            case "permit":
+                out.ask_permission(message["id"], message["key"], ParseDict(message["call"], pb.ToolCall()))
+            case "ask":
+                parts = self._questions[message["id"]] = question_tool.parts_of(message["arguments"])
+                out.ask_question(message["id"], "", parts)
+            case "usage":
+                out.add_usage(ParseDict(message["usage"], pb.Usage()), message["model"] or self._model)
+            case "notice":
+                out.notice(message["kind"], message["message"])
+            case "finish":
+                self._finish(message)
+            case kind:
+                out.unmapped(f"unknown message type {kind}")
+
+    def prompt(self, prompt: Prompt) -> None:
+        self._steering = []
+        images = [{"media_type": image.media_type, "data": image.data} for image in prompt.images]
+        self._out.send({"type": "prompt", "text": prompt.text, "images": images})
+
+    def steer(self, prompt: Prompt) -> None:
+        self._steering.append(prompt.text)
+        self._out.send({"type": "steer", "text": prompt.text})
+
+    def interrupt(self) -> None:
+        self._steering = []
+        self._questions.clear()
+        self._out.send({"type": "interrupt"})
+
+    def resolve(self, key: str, allowed: bool, message: str) -> None:
+        self._out.send({"type": "reply", "id": key, **({"result": None} if allowed else {"error": message})})
+
+    def answer(self, key: str, answers: Sequence[pb.Question.Answer] | None) -> None:
+        result = question_tool.reply(self._questions.pop(key), answers)
+        self._out.send({"type": "reply", "id": key, "result": result})
+
+    def _finish(self, message: Json) -> None:
+        unheard = self._steering[message["steering_heard"] :]
+        if unheard and message["stop_reason"] == pb.Turn.COMPLETED:
+            self.prompt(Prompt("\n\n".join(unheard)))
+        else:
+            error = ParseDict(message["error"], pb.TurnError()) if message["error"] else None
+            self._out.finish(message["stop_reason"], error)
+
+
+def _may_reach(sandbox: pb.Sandbox, url: str) -> bool:
+    """The loop is outside the sandbox, and keeps to its network rule all the same."""
+    if sandbox.network != pb.Sandbox.ALLOW_LIST:
+        return sandbox.network == pb.Sandbox.OPEN
+    parts = urlsplit(url)
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    return any(HostPattern.parse(host).allows(parts.hostname or "", port) for host in sandbox.allowed_hosts)
+
+
+def _instructions(setup: Setup) -> str:
+    session = setup.session
+    skills = "".join(
+        f"\n- {setup.home}/{SKILLS}/{skill.name}/SKILL.md: {skill.description}" for skill in session.skills
+    )
+    parts = [
+        _INSTRUCTIONS.format(cwd=session.cwd),
+        skills and f"Skills. When one fits the task, read its file first:{skills}",
+        session.system_prompt,
+    ]
+    return "\n\n".join(filter(None, parts))

@@ -1,0 +1,24 @@
+"""Claude Code, through its `stream-json` protocol."""
+
+from sandlot import v1 as pb
+from sandlot_server.agents.claude.launch import launch
+from sandlot_server.agents.claude.translator import ClaudeTranslator
+from sandlot_server.agents.contract import Adapter, Feature, NpmPackage
+
+ADAPTER = Adapter(
+    id="claude",
+    title="Claude Code",
+    launch=launch,
+    translator=ClaudeTranslator,
+    native=frozenset(Feature) - {Feature.FILES, Feature.STRUCTURED_OUTPUT, Feature.FORK},
+    asks_about=frozenset(pb.ToolCall.Category.values()) - {pb.ToolCall.CATEGORY_UNSPECIFIED},
+    package=NpmPackage("@anthropic-ai/claude-code-{platform}-{arch}{libc}", "2.1.358", "claude"),
+    apis=("anthropic-messages",),
+    default_endpoint="anthropic",
+    efforts=("low", "medium", "high", "xhigh", "max"),
+    state_paths=(".claude/projects", ".claude/plans"),
+    skills_path=".claude/skills",
+    login_paths=(".claude/.credentials.json",),
+    note="It reads the workspace's CLAUDE.md, but not its settings, hooks, skills or MCP servers, "
+    "which could run commands unasked.",
+)

@@ -1,0 +1,89 @@
+"""Codex's settings: those of the process in a file, and those of the session with its thread."""
+
+import json
+
+from sandlot import v1 as pb
+from sandlot_server.agents.contract import MCP_CALL_SECONDS, OWN_MCP_SERVER, Json, Launch, Setup
+
+KEY_VARIABLE = "SANDLOT_MODEL_KEY"
+# Codex gives an MCP server hardly any of its own variables, and a sandbox's way out is a proxy.
+_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy")
+
+_CONFIG = """\
+check_for_update_on_startup = false
+analytics = { enabled = false }
+feedback = { enabled = false }
+sandbox_mode = "danger-full-access"
+allow_login_shell = false  # a login shell would replace the session's PATH
+web_search = "cached"  # searches never ask, so they must not reach live pages
+
+tools.update_plan.enabled = true
+tools.experimental_request_user_input.enabled = false  # it does not wait for the answer, and ours does
+features.apps = false
+features.image_generation = false
+features.plugins = false
+features.hooks = false
+features.omit_skill_descriptions = false
+features.goals = false  # a goal starts turns by itself
+features.shell_snapshot = false  # it writes the environment, with its secrets, to a file
+features.unified_exec_tty = false  # what is typed into a running shell never asks
+features.unbounded_connection_retries = false
+"""
+
+
+def launch(setup: Setup) -> Launch:
+    env = {"CODEX_HOME": f"{setup.home}/.codex"}
+    config = _CONFIG
+    if endpoint := setup.endpoint:
+        # The built-in provider would want the key in a file.
+        env[KEY_VARIABLE] = endpoint.api_key
+        config += f"""\
+model_provider = "sandlot"
+shell_environment_policy = {{ exclude = ["{KEY_VARIABLE}"], ignore_default_excludes = true }}
+
+[model_providers.sandlot]
+name = {_toml(endpoint.name)}
+base_url = {_toml(endpoint.base_url)}
+env_key = "{KEY_VARIABLE}"
+wire_api = "responses"
+request_max_retries = 0
+stream_max_retries = 3
+"""
+    return Launch([*setup.command, "app-server"], env, {".codex/config.toml": config})
+
+
+def thread_settings(setup: Setup) -> Json:
+    """What both starting and resuming a thread take.
+
+    There is no `cwd`: a thread started with one trusts the workspace, whose rules can switch asking off.
+    """
+    session = setup.session
+    config: Json = {"mcp_servers": {server.name: _mcp_server(server) for server in session.mcp_servers}}
+    if OWN_MCP_SERVER in config["mcp_servers"]:
+        # Or a first turn might start without it.
+        config["mcp_servers"][OWN_MCP_SERVER] |= {"required": True, "startup_timeout_sec": 120}
+        # Called from JavaScript, a call that takes over 30 s would be left running for the model to poll.
+        config["features.code_mode.direct_only_tool_namespaces"] = [f"mcp__{OWN_MCP_SERVER}"]
+    if session.effort:
+        config["model_reasoning_effort"] = session.effort
+    return {
+        "model": session.model or (setup.endpoint and setup.endpoint.model) or None,
+        "modelProvider": "sandlot" if setup.endpoint else "openai",
+        "approvalPolicy": "untrusted",  # the one policy that asks about every command and patch
+        "sandbox": "danger-full-access",  # Sandlot's sandbox is the boundary, and Codex's fails inside one
+        "developerInstructions": session.system_prompt or None,
+        "config": config,
+    }
+
+
+def _mcp_server(server: pb.McpServer) -> Json:
+    if server.url:
+        transport: Json = {"url": server.url, "http_headers": dict(server.headers)}
+    else:
+        program, *arguments = server.command
+        transport = {"command": program, "args": arguments, "env": dict(server.env), "env_vars": _PROXIES}
+    return {**transport, "default_tools_approval_mode": "prompt", "tool_timeout_sec": MCP_CALL_SECONDS}
+
+
+def _toml(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,0 +1,92 @@
+"""Starts Gemini CLI so that every tool asks, whatever is in the workspace.
+
+It reads GEMINI.md and starts MCP servers only in a folder that it trusts, but then it obeys that folder's
+settings, whose hooks and servers run without asking. `--skip-trust` takes effect after the settings are first
+read, and `session/load`, unlike `session/new`, keeps those. So a new session is an empty chat that is loaded.
+"""
+
+import json
+import re
+from functools import partial
+
+from sandlot_server.agents.contract import ATTACHMENTS, Json, Launch, Setup
+from sandlot_server.agents.gemini.mcp_failures import LOG_FILE, open_watching_log
+
+# Chats are filed under a name for the workspace. A fixed one lets them move to another workspace.
+_PROJECT = "workspace"
+CHATS = f".gemini/tmp/{_PROJECT}/chats"
+CHAT_ID = "5a4d1070-0000-4000-8000-000000000001"  # a HOME holds one conversation
+
+_POLICY_FILE = ".gemini/ask.toml"
+_POLICY = """\
+# Over ACP, a sub-agent's work and its requests for permission reach nobody.
+[[rule]]
+toolName = "invoke_agent"
+decision = "deny"
+priority = 999
+
+# A rule with no pattern would let through the commands that Gemini CLI takes to be safe.
+[[rule]]
+toolName = "run_shell_command"
+argsPattern = "command"
+decision = "ask_user"
+priority = 999
+
+[[rule]]
+toolName = "*"
+decision = "ask_user"
+priority = 998
+"""
+# Gemini CLI's own default is a router, which needs several of Google's models.
+_MODEL_ELSEWHERE = "gemini-2.5-pro"
+
+
+def launch(setup: Setup) -> Launch:
+    session = setup.session
+    argv = [*setup.command, "--acp", "--skip-trust", f"--admin-policy={setup.home}/{_POLICY_FILE}"]
+    argv.append("--debug")  # only then does a command's result have its exit code
+    argv.append(f"--include-directories={setup.home}/{ATTACHMENTS}")  # its tools refuse any other folder
+    if model := _model(setup):
+        argv.append(f"--model={model}")
+    env = {"GEMINI_CLI_NO_RELAUNCH": "true", "NO_BROWSER": "true", "GOOGLE_GEMINI_BASE_URL": ""}
+    files = {
+        ".gemini/settings.json": json.dumps(_settings(setup)),
+        ".gemini/projects.json": json.dumps({"projects": {session.cwd: _PROJECT}}),
+        # After a space, an @ would import a file.
+        ".gemini/GEMINI.md": re.sub(r"(?<!\S)@", "\u200b@", session.system_prompt),
+        _POLICY_FILE: _POLICY,
+        f"{ATTACHMENTS}/.keep": "",
+    }
+    if not setup.resume_token:
+        chat = {"sessionId": CHAT_ID, "projectHash": _PROJECT, "kind": "main"}
+        files[f"{CHATS}/session-new-{CHAT_ID[:8]}.jsonl"] = json.dumps(chat) + "\n"
+    if not session.mcp_servers:
+        return Launch(argv, env, files)
+    env["GEMINI_DEBUG_LOG_FILE"] = f"{setup.home}/{LOG_FILE}"
+    return Launch(argv, env, files | {LOG_FILE: ""}, partial(open_watching_log, session.id))
+
+
+def _model(setup: Setup) -> str:
+    endpoint = setup.endpoint
+    if setup.session.model or endpoint is None:
+        return setup.session.model
+    return endpoint.model or ("" if endpoint.name == "google" else _MODEL_ELSEWHERE)
+
+
+def _settings(setup: Setup) -> Json:
+    return {
+        "general": {
+            "enableAutoUpdate": False,
+            "enableAutoUpdateNotification": False,
+            "maxAttempts": 3,
+            "plan": {"enabled": False},
+            "sessionRetention": {"enabled": False},
+            "topicUpdateNarration": False,
+        },
+        "privacy": {"usageStatisticsEnabled": False},
+        # With no method chosen it asks for one, and so gets the key where its commands cannot read it.
+        "security": {"auth": {} if setup.endpoint else {"selectedType": "oauth-personal"}},
+        "advanced": {"ignoreLocalEnv": True},
+        "tools": {"shell": {"enableInteractiveShell": False}},
+        "useWriteTodos": False,  # the list is not shown over ACP
+    }
