@@ -1,0 +1,1 @@
+"""A session's agent: starting its process, taking its output, and keeping its memory."""

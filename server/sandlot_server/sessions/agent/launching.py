@@ -1,0 +1,134 @@
+"""Gets everything ready for one run of a session's agent: its program, its HOME and its way to the model."""
+
+import json
+import re
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+from sandlot import v1 as pb
+from sandlot_server.agents.contract import Adapter, Launch, Setup
+from sandlot_server.errors import InvalidArgument, NotFound
+from sandlot_server.sandboxes.contract import Command, Home, Sandbox
+from sandlot_server.sessions.agent.model_keys import without_keys
+from sandlot_server.sessions.agent.snapshots import Snapshots
+from sandlot_server.sessions.permissions.requests import Requests
+from sandlot_server.sessions.services import Services
+from sandlot_server.sessions.state import SessionState
+from sandlot_server.sessions.tools.offer import offer_tools
+
+SECRET_REFERENCE = re.compile(r"\$\{(\w+)\}")
+_LOGIN_TOKEN = re.compile(r'"[^"]*(?:token|key|secret|access|refresh)[^"]*"\s*:\s*"([^"\s]{16,})"', re.I)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    setup: Setup
+    launch: Launch
+    sandbox: Sandbox
+    home: Home
+    command: Command  # in the sandbox
+    place: Sandbox  # where the agent's own process runs
+    own_command: Command  # and how
+
+
+@asynccontextmanager
+async def prepare(state: SessionState, requests: Requests, snapshots: Snapshots) -> AsyncIterator[Prepared]:
+    services, adapter, secrets = state.services, state.adapter, state.secrets()
+    session = with_secrets(state.session, secrets)
+
+    def progress(step: str) -> None:
+        state.announce(pb.Notice(kind=pb.Notice.INSTALL, message=step))
+
+    await require_runnable(services, session)
+    sandbox = await services.workspaces.open(session.sandbox_id, session.id)
+    if folder := await services.workspaces.agents_folder(session.sandbox_id):
+        program = await services.catalog.ensure_inside(adapter.id, sandbox, folder, progress)
+    else:
+        program = await services.catalog.ensure(adapter.id, progress)
+    home = await sandbox.home(session.id)
+    await snapshots.restore_if_missing(home.files)
+    await _write_skills(adapter, session, home)
+
+    env = await without_keys(state, {**({} if adapter.outside else program.env), **session.env, **secrets})
+    endpoint = None
+    if session.endpoint:
+        endpoint = await services.endpoints.resolve(session.endpoint, adapter.apis, secrets)
+    elif services.catalog.config(adapter.id).use_login:
+        await _copy_login(state, adapter, home)
+    elif key := services.environ.get(adapter.key_variable):
+        env.setdefault(adapter.key_variable, key)
+
+    # The sandbox of an agent that is outside needs no way to the model: to it, that agent is only commands.
+    place = await services.workspaces.outside() if adapter.outside else sandbox
+    user, relayed = ("", None) if adapter.outside else (session.id, endpoint)
+    async with (
+        services.workspaces.access(session.sandbox_id, user, relayed, state.announce) as access,
+        offer_tools(state, requests, place) as own_servers,
+    ):
+        session.mcp_servers.extend(own_servers)
+        conversation = state.note.conversation
+        resume_token = conversation.resume_token if conversation.begun else ""
+        setup = Setup(
+            session,
+            program.command,
+            home.path,
+            access.endpoint or endpoint,
+            resume_token,
+            services.catalog.config(adapter.id),
+        )
+        launch = adapter.launch(setup)
+        for path, text in launch.files.items():
+            await home.files.write(path, text.encode(), mode=0o700 if text.startswith("#!") else 0o600)
+        if adapter.outside:
+            command = Command((), {**env, **access.env}, session.cwd, session.id)
+            own_command = Command(launch.argv, {**launch.env, **program.env})
+        else:
+            env |= {**launch.env, **access.env}
+            command = own_command = Command(launch.argv, env, session.cwd, session.id, program.mounts)
+        yield Prepared(setup, launch, sandbox, home, command, place, own_command)
+
+
+async def require_runnable(services: Services, session: pb.Session) -> None:
+    if not services.catalog.get(session.agent).outside:
+        await services.workspaces.require_native_programs(session.sandbox_id, session.agent)
+
+
+def with_secrets(session: pb.Session, secrets: Mapping[str, str]) -> pb.Session:
+    """A copy whose MCP servers have the secrets that they refer to. Raises if one is missing."""
+    filled = pb.Session()
+    filled.CopyFrom(session)
+    for number, server in enumerate(filled.mcp_servers):
+        for values in (server.env, server.headers):
+            for name, value in list(values.items()):
+                try:
+                    values[name] = SECRET_REFERENCE.sub(lambda match: secrets[match[1]], value)
+                except KeyError as missing:
+                    cause = f"mcp_servers[{number}] refers to ${{{missing.args[0]}}}."
+                    raise InvalidArgument(
+                        "BAD_SETTING", f"{cause} Add that to the session's `secrets`."
+                    ) from None
+    return filled
+
+
+async def _write_skills(adapter: Adapter, session: pb.Session, home: Home) -> None:
+    if not adapter.skills_path:
+        return
+    with suppress(NotFound):
+        await home.files.delete(adapter.skills_path, recursive=True)
+    for skill in session.skills:
+        # A JSON string is also a YAML one, so no description can break out of the header.
+        description = json.dumps(skill.description, ensure_ascii=False)
+        text = f"---\nname: {skill.name}\ndescription: {description}\n---\n\n{skill.instructions}\n"
+        for path, content in {**skill.files, "SKILL.md": text}.items():
+            mode = 0o755 if content.startswith("#!") else 0o644
+            await home.files.write(f"{adapter.skills_path}/{skill.name}/{path}", content.encode(), mode=mode)
+
+
+async def _copy_login(state: SessionState, adapter: Adapter, home: Home) -> None:
+    for path in adapter.login_paths:
+        if (source := state.services.login_home / path).is_file():
+            login = source.read_bytes()
+            state.login_tokens.update(_LOGIN_TOKEN.findall(login.decode(errors="replace")))
+            await home.files.write(path, login, mode=0o600)
+    state.secrets()  # which masks those from here on

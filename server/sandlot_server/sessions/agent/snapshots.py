@@ -1,0 +1,118 @@
+"""Copies of an agent's own state, taken at each turn's end. Fork, export and repair all restore one.
+
+Files are stored as chunks named by their content, so a transcript that only grows is stored about once.
+"""
+
+import sqlite3
+import tempfile
+import zlib
+from collections.abc import AsyncIterator, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+
+import anyio
+
+from sandlot import v1 as pb
+from sandlot_server.errors import FailedPrecondition, NotFound, SandlotError
+from sandlot_server.sandboxes.contract import FileInfo, Files
+from sandlot_server.sessions import notes
+from sandlot_server.sessions.state import SessionState
+from sandlot_server.sessions.writing.masking import Masker
+
+CHUNK_BYTES = 64 << 10
+MAX_STATE_BYTES = 256 << 20
+
+
+class Snapshots:
+    def __init__(self, state: SessionState) -> None:
+        self._state = state
+        self._chunks_of: dict[FileInfo, list[str]] = {}  # the files of the last snapshot
+
+    async def take(self, turn_id: str, home: Files) -> None:
+        state = self._state
+        try:
+            files = await _state_files(home, state.adapter.state_paths)
+            if sum(file.size for file in files) > MAX_STATE_BYTES:
+                raise FailedPrecondition("STATE_TOO_LARGE", f"It is over {MAX_STATE_BYTES >> 20} MiB.")
+            chunks_of = await self._store(home, files)
+        except (SandlotError, OSError) as error:
+            message = f"The agent's state could not be copied, so this turn cannot be forked from. {error}"
+            state.log.notice(turn_id, pb.Notice.WARNING, message)
+            return
+        self._chunks_of = chunks_of
+        paths = {file.path: chunk_ids for file, chunk_ids in chunks_of.items()}
+        snapshot = notes.Snapshot(state.session.agent, state.note.conversation, paths)
+        state.log.note(notes.snapshot_note(turn_id), notes.encode(snapshot))
+        state.note.latest_snapshot, state.note.ahead_of_snapshot = turn_id, False
+        state.save_note()
+
+    async def restore_if_missing(self, home: Files) -> None:
+        """A forked or imported session has no state in its HOME yet, and any session can lose it."""
+        state, store = self._state, self._state.services.store
+        if state.note.stale_home:
+            for path in state.adapter.state_paths:
+                with suppress(NotFound):
+                    await home.delete(path, recursive=True)
+            state.note.stale_home = False
+            state.save_note()
+        if not state.note.latest_snapshot or await _state_files(home, state.adapter.state_paths):
+            return
+        name = notes.snapshot_note(state.note.latest_snapshot)
+        snapshot = await notes.load(store, state.session.id, name, notes.Snapshot)
+
+        async def content(chunk_ids: list[str]) -> AsyncIterator[bytes]:
+            for chunk_id in chunk_ids:
+                data = await store.read_content(state.session.id, chunk_id, 0, 2 * CHUNK_BYTES)
+                yield zlib.decompressobj().decompress(data or b"", CHUNK_BYTES)
+
+        with anyio.CancelScope(shield=True):  # half of the files would pass for all of them
+            for path, chunk_ids in snapshot.files.items() if snapshot else ():
+                await home.write(path, content(chunk_ids))
+
+    async def _store(self, home: Files, files: Sequence[FileInfo]) -> dict[FileInfo, list[str]]:
+        log = self._state.log
+        changed = {file.path for file in files if file not in self._chunks_of}
+        # A SQLite database and its write-ahead log only make sense together.
+        changed |= {path.removesuffix("-wal") for path in changed} | {f"{path}-wal" for path in changed}
+        contents = {
+            file.path: b"".join([piece async for piece in home.read(file.path)])
+            for file in files
+            if file.path in changed
+        }
+        scratch = self._state.services.scratch
+        chunks = await anyio.to_thread.run_sync(_compress, contents, log.masker, scratch) if contents else {}
+        return {
+            file: list(map(log.keep, chunks[file.path])) if file.path in chunks else self._chunks_of[file]
+            for file in files
+        }
+
+
+async def _state_files(home: Files, paths: Sequence[str]) -> list[FileInfo]:
+    found: list[FileInfo] = []
+    for path in paths:
+        with suppress(NotFound):
+            info = await home.stat(path)
+            found += await home.list(path, recursive=True) if info.kind == "directory" else [info]
+    return [info for info in found if info.kind == "file"]
+
+
+def _compress(contents: dict[str, bytes], masker: Masker, scratch: Path) -> dict[str, list[bytes]]:
+    for path in contents:
+        if masker.found_in(contents.get(wal := f"{path}-wal", b"")):
+            # Masking would break the checksums of a write-ahead log, but the database itself has none.
+            contents[path], contents[wal] = _apply_wal(contents[path], contents[wal], scratch), b""
+    masked = {path: masker.file(data) for path, data in contents.items()}
+    return {
+        path: [zlib.compress(data[at : at + CHUNK_BYTES], 1) for at in range(0, len(data), CHUNK_BYTES)]
+        for path, data in masked.items()
+    }
+
+
+def _apply_wal(database: bytes, wal: bytes, scratch: Path) -> bytes:
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        copy = Path(folder, "db")
+        copy.write_bytes(database)
+        Path(folder, "db-wal").write_bytes(wal)
+        with suppress(sqlite3.Error), closing(sqlite3.connect(copy)) as db:
+            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        return copy.read_bytes()

@@ -1,0 +1,214 @@
+"""Commands on a session as a whole: create, update, suspend and delete."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import msgspec
+from google.api import field_behavior_pb2 as behavior
+from google.protobuf.field_mask_pb2 import FieldMask
+
+from sandlot import v1 as pb
+from sandlot_server.errors import (
+    AlreadyExists,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    SandlotError,
+    suggest,
+)
+from sandlot_server.sessions import notes
+from sandlot_server.sessions.agent.launching import require_runnable
+from sandlot_server.sessions.commands import settings
+from sandlot_server.sessions.ids import chosen_id
+from sandlot_server.sessions.live_session import LiveSession
+from sandlot_server.sessions.profiles import examples
+from sandlot_server.sessions.registry import Registry
+from sandlot_server.sessions.services import Services
+from sandlot_server.sessions.state import CANCELLED, SessionState, end_turn
+from sandlot_server.sessions.strategy import choices
+from sandlot_server.store.contract import Store
+
+_OUTPUT_ONLY = settings.fields_with(pb.Session, behavior.OUTPUT_ONLY)
+_FIXED = {"id", *settings.fields_with(pb.Session, behavior.IMMUTABLE)}
+_UPDATABLE = set(pb.Session.DESCRIPTOR.fields_by_name) - _FIXED - set(_OUTPUT_ONLY)
+_UPDATABLE_WHILE_RUNNING = {"labels", "permission_policy", "budget", "include_raw"}
+
+
+async def create_session(registry: Registry, session: pb.Session) -> pb.Session:
+    session.id = chosen_id(session.id, "ses")
+    return await registry.exclusively(session.id, lambda: start_session(registry, session))
+
+
+async def start_session(registry: Registry, session: pb.Session, *, as_child: bool = False) -> pb.Session:
+    """A child comes with its profile applied, and with its ties to its parent."""
+    services = registry.services
+    if not as_child:
+        settings.drop_output_fields(session)
+    note = notes.SessionNote(services.vault.fingerprint(session))
+    if existing := await same_session(services, session.id, note.fingerprint):
+        return existing
+    if not as_child:
+        services.profiles.apply(session)
+    secrets = dict(session.secrets)
+    session.ClearField("secrets")
+    settings.settle_session(services, session, secrets)
+    registry.check_capacity()
+    await services.store.check_room()
+    await place(services, session)
+    try:
+        settings.check_reach(session)
+        await require_runnable(services, session)
+        registry.check_capacity()  # others may have started meanwhile
+        session.create_time.GetCurrentTime()
+        state = SessionState(services, session, note)
+        state.set_secrets(secrets)
+        async with registry.using(registry.start(state)) as live:
+            live.agent.wanted = True
+            live.agent.refresh()
+    except SandlotError as error:
+        with suppress(SandlotError):
+            if not await _is_stored(services, session):  # the answer to a commit can be lost
+                await services.workspaces.forget(session.sandbox_id, session.id)
+        # Another replica may have been serving a retry of this request.
+        if isinstance(error, AlreadyExists) and (
+            twin := await same_session(services, session.id, note.fingerprint)
+        ):
+            return twin
+        raise
+    return await services.store.get_session(session.id)
+
+
+async def _is_stored(services: Services, session: pb.Session) -> bool:
+    with suppress(NotFound):
+        return (await services.store.get_session(session.id)).sandbox_id == session.sandbox_id
+    return False
+
+
+async def same_session(services: Services, session_id: str, fingerprint: bytes) -> pb.Session | None:
+    """The session that this very request made before, if it is a retry."""
+    try:
+        note = await notes.of_session(services.store, session_id)
+    except NotFound:
+        return None
+    if note.fingerprint != fingerprint:
+        raise AlreadyExists(
+            "SESSION_EXISTS", f"There is already another session {session_id!r}. Use another id."
+        )
+    return await services.store.get_session(session_id)
+
+
+async def place(services: Services, session: pb.Session) -> None:
+    """Gives a new session its sandbox and its workspace."""
+    if not session.sandbox_id:
+        sandbox = await services.workspaces.create(session.sandbox, cwd=session.cwd, owner=session.id)
+    elif session.HasField("sandbox"):
+        raise InvalidArgument("BAD_SETTING", "Give either `sandbox` or `sandbox_id`, not both.")
+    else:
+        sandbox = await services.workspaces.get(session.sandbox_id)
+        if sandbox.owner_session_id and not session.parent_session_id:
+            raise FailedPrecondition(
+                "SANDBOX_OWNED",
+                f"The sandbox ends with the session {sandbox.owner_session_id!r}. "
+                "To share one, use CreateSandbox.",
+            )
+        if session.cwd not in ("", sandbox.workspace):
+            raise InvalidArgument(
+                "BAD_CWD", f"The sandbox's workspace is {sandbox.workspace}. Leave `cwd` out."
+            )
+    session.sandbox_id, session.cwd = sandbox.id, sandbox.workspace
+    session.sandbox.CopyFrom(sandbox)
+    # These change without an event; GetSandbox has them.
+    for name in ("state", "create_time", "external_id", "memory_kills"):
+        session.sandbox.ClearField(name)
+
+
+async def update_session(live: LiveSession, values: pb.Session, paths: Sequence[str]) -> None:
+    state = live.state
+    names = _fields_to_update(state.session, values, paths)
+    updated = pb.Session()
+    # A change to who works applies to the session's own settings, and ends any route or fallback.
+    updated.CopyFrom(choices.own(state.session) if names & set(choices.FIELDS) else state.session)
+    swapping = "agent" in names and values.agent != updated.agent
+    if swapping:
+        _replace(updated, pb.Session(), set(choices.TIED_TO_AGENT))
+    _replace(updated, values, names)
+    secrets = dict(updated.secrets) if "secrets" in names else state.secrets()
+    updated.ClearField("secrets")
+    settings.settle_session(state.services, updated, secrets)
+
+    changed = {name for name in _UPDATABLE if getattr(updated, name) != getattr(state.session, name)}
+    needs_restart = bool((changed | (names & {"secrets"})) - _UPDATABLE_WHILE_RUNNING)
+    if needs_restart:
+        if state.running or state.queue:
+            raise FailedPrecondition(
+                "SESSION_BUSY", "That can change only between turns. Wait for the turn to end, or cancel it."
+            )
+        was_live = live.agent.process is not None
+        await live.dismiss_agent()
+        live.agent.wanted = was_live
+    previous_agent = state.session.agent
+    _replace(state.session, updated, changed | {"own_choice"})
+    if "secrets" in names:
+        state.set_secrets(secrets)
+    state.publish()
+    if state.session.agent != previous_agent:
+        live.agent.hand_over(previous_agent)
+    live.agent.requests.reconsider()
+    state.check_budgets()
+
+
+async def suspend_session(live: LiveSession) -> None:
+    state = live.state
+    while state.queue:
+        end_turn(state, state.queue.popleft(), CANCELLED)
+    state.stop_turn(CANCELLED)
+    await state.changed.until(lambda: state.running is None or live.closed)
+    await live.dismiss_agent()
+    await state.changed.until(lambda: not live.is_active or live.closed)
+
+
+async def delete_session(registry: Registry, session_id: str, *, only_at: int | None = None) -> None:
+    """With `only_at`, a session that has had events since is spared."""
+    services = registry.services
+
+    async def delete() -> None:
+        session = await services.store.get_session(session_id)
+        if only_at in (None, session.last_sequence):
+            await registry.unload(session_id, CANCELLED)
+            for child in await children_of(services.store, session_id):
+                with suppress(NotFound):
+                    await delete_session(registry, child.id)
+            await services.workspaces.forget(session.sandbox_id, session_id)
+            await examples.forget(services.store, session)
+            await services.store.delete_session(session_id)
+
+    await registry.exclusively(session_id, delete)
+
+
+async def children_of(store: Store, session_id: str) -> list[pb.Session]:
+    children = []
+    with suppress(msgspec.DecodeError):  # deleting is the way out for a damaged session
+        for child_id in (await notes.of_session(store, session_id)).children:
+            with suppress(NotFound):
+                children.append(await store.get_session(child_id))
+    return [child for child in children if child.parent_session_id == session_id]  # an id can be used again
+
+
+def _fields_to_update(current: pb.Session, values: pb.Session, paths: Sequence[str]) -> set[str]:
+    names = set(paths or (field.name for field, _ in values.ListFields())) - set(_OUTPUT_ONLY)
+    for name in names - _UPDATABLE:
+        if name not in _FIXED:
+            raise InvalidArgument(
+                "BAD_UPDATE_MASK", f"{name[:100]!r} cannot be updated. {suggest(name, _UPDATABLE)}"
+            )
+        if getattr(values, name) != getattr(current, name):
+            raise InvalidArgument(
+                "BAD_UPDATE_MASK", f"{name} is fixed when a session is made. Make or fork another."
+            )
+    return names & _UPDATABLE
+
+
+def _replace(target: pb.Session, source: pb.Session, names: set[str]) -> None:
+    FieldMask(paths=names).MergeMessage(
+        source, target, replace_message_field=True, replace_repeated_field=True
+    )

@@ -1,0 +1,1 @@
+"""Whole sessions: fork, export and import."""

@@ -1,0 +1,117 @@
+"""A fork is the log up to a turn's end, with the snapshot of the agent's own state from that moment."""
+
+from sandlot import v1 as pb
+from sandlot_server.agents.contract import Feature
+from sandlot_server.errors import FailedPrecondition
+from sandlot_server.sessions import notes
+from sandlot_server.sessions.commands.lifecycle import same_session
+from sandlot_server.sessions.copying import workspace
+from sandlot_server.sessions.copying.draft import Draft, build, sandbox_like
+from sandlot_server.sessions.features import require
+from sandlot_server.sessions.ids import chosen_id
+from sandlot_server.sessions.reading.content import content_ids, read_whole, scan
+from sandlot_server.sessions.reading.queries import not_found
+from sandlot_server.sessions.registry import Registry
+from sandlot_server.sessions.services import Services
+from sandlot_server.store.contract import Kind, Resource, Store
+
+
+async def fork_session(registry: Registry, request: pb.ForkSessionRequest) -> pb.Session:
+    request.id = chosen_id(request.id, "ses")
+    await registry.exclusively(request.id, lambda: _fork(registry.services, request))
+    await registry.settle(request.id)  # work that had outlived its turn does not go on in the fork
+    return await registry.services.store.get_session(request.id)
+
+
+async def _fork(services: Services, request: pb.ForkSessionRequest) -> None:
+    store, source_id = services.store, request.session_id
+    fingerprint = services.vault.fingerprint(request)
+    if await same_session(services, request.id, fingerprint):
+        return
+    current = await store.get_session(source_id)
+    turn, snapshot = await _fork_point(services, current, request.turn_id)
+    note = notes.SessionNote(
+        fingerprint=fingerprint,
+        sealed_secrets=(await notes.of_session(store, source_id)).sealed_secrets,
+        conversation=snapshot.conversation,
+        latest_snapshot=turn.latest.turn_id,
+    )
+    session = pb.Session(id=request.id)
+    is_local = (await services.workspaces.provider(current.sandbox.provider)).local_workspace
+    if current.sandbox.owner_session_id or request.copy_workspace:
+        session.sandbox.CopyFrom(sandbox_like(current))
+        session.cwd = "" if request.copy_workspace and is_local else current.cwd
+    else:
+        session.sandbox_id = current.sandbox_id
+
+    async with build(services, session, note) as draft:
+        with_checkpoints = await workspace.inherit_checkpoints(services, current, session)
+        if request.copy_workspace or not (is_local or session.sandbox_id == current.sandbox_id):
+            await workspace.copy_files(services, current, session, request.turn_id if is_local else "")
+        settings = await _copy_history(store, source_id, turn.latest.sequence, draft, with_checkpoints)
+        for name in ("id", "cwd", "sandbox", "sandbox_id", "secret_names", "parent_session_id"):
+            settings.ClearField(name)
+        session.MergeFrom(settings)
+        session.forked_from, session.secret_names[:] = source_id, current.secret_names
+
+
+async def _fork_point(
+    services: Services, session: pb.Session, turn_id: str
+) -> tuple[Resource, notes.Snapshot]:
+    store = services.store
+    turn_id = turn_id or (await notes.of_session(store, session.id)).latest_snapshot
+    turn = await store.get_resource(session.id, Kind.TURN, turn_id) if turn_id else None
+    if turn_id and turn is None:
+        raise not_found(Kind.TURN, turn_id)
+    snapshot = await notes.load(store, session.id, notes.snapshot_note(turn_id), notes.Snapshot)
+    if turn and snapshot and turn.latest.HasField("turn_ended"):
+        return turn, snapshot
+    require(services.catalog.get(session.agent), Feature.FORK, "ForkSession")
+    raise FailedPrecondition(
+        "NO_SNAPSHOT",
+        "The agent's memory was not saved at that point. Fork at a turn that reached the agent and has "
+        "ended, other than by a crash of the server.",
+    )
+
+
+async def _copy_history(
+    store: Store, source_id: str, until: int, draft: Draft, with_checkpoints: bool
+) -> pb.Session:
+    """Returns the session as it was at `until`."""
+    session, later_turns, contents = pb.Session(), set[str](), set[str]()
+    async for stored in scan(store, source_id, 0, until):
+        event = pb.Event.FromString(stored.data)
+        if event.HasField("turn_queued"):
+            turn = await store.get_resource(source_id, Kind.TURN, event.turn_id)
+            if not (turn and turn.latest.HasField("turn_ended") and turn.latest.sequence <= until):
+                later_turns.add(event.turn_id)
+        if event.turn_id in later_turns:
+            continue
+        if event.HasField("session_updated"):
+            session.CopyFrom(event.session_updated)
+        elif event.HasField("usage_updated"):
+            session.usage.CopyFrom(event.usage_updated.session)
+        needed = set(content_ids(event))
+        await draft.add_event(event)
+        if event.HasField("turn_ended"):
+            await _copy_moments(store, source_id, event.turn_id, draft, with_checkpoints)
+            name = notes.snapshot_note(event.turn_id)
+            if snapshot := await notes.load(store, source_id, name, notes.Snapshot):
+                await draft.add_note(name, notes.encode(snapshot))
+                needed.update(*snapshot.files.values())
+        for content_id in needed - contents:
+            await draft.add_content(content_id, await read_whole(store, source_id, content_id))
+        contents |= needed
+    return session
+
+
+async def _copy_moments(
+    store: Store, source_id: str, turn_id: str, draft: Draft, with_checkpoints: bool
+) -> None:
+    """What a rewind to that turn, or a copy of its files, needs."""
+    before, after = notes.before_note(turn_id), notes.after_note(turn_id)
+    if moment := await notes.load(store, source_id, before, notes.Moment):
+        moment.checkpoint = moment.checkpoint if with_checkpoints else ""
+        await draft.add_note(before, notes.encode(moment))
+    if with_checkpoints and (checkpoint := await store.get_note(source_id, after)):
+        await draft.add_note(after, checkpoint)

@@ -1,0 +1,17 @@
+import secrets
+
+from sandlot_server.errors import InvalidArgument
+from sandlot_server.workspaces.settings import ID
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(8)}"
+
+
+def chosen_id(given: str, prefix: str) -> str:
+    """The caller's id if it gave one, else a new one."""
+    if given and not ID.fullmatch(given):
+        raise InvalidArgument(
+            "BAD_ID", f"{given[:140]!r} is not a valid id. Use up to 128 letters, digits, '-' and '_'."
+        )
+    return given or new_id(prefix)

@@ -1,0 +1,23 @@
+"""Where telemetry and webhooks attach to the core. These classes are what happens without them: nothing."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from sandlot import v1 as pb
+
+
+class Telemetry:
+    def call(self, method: str, metadata: Mapping[str, Any]) -> AbstractContextManager[object]:
+        """Surrounds an RPC."""
+        return nullcontext()
+
+    def follow(self, session: pb.Session) -> Callable[[pb.Event], None]:
+        """What is to be called with each event of a session, whose settings change in place."""
+        return lambda _: None
+
+
+class Outbox:
+    async def around(self, events: Sequence[pb.Event], commit: Callable[[], Awaitable[None]]) -> None:
+        """Surrounds the commit of events."""
+        await commit()

@@ -1,0 +1,1 @@
+"""What waits for an answer, and the policy that can give one."""

@@ -1,0 +1,1 @@
+"""Named session settings, with prompt templates and examples."""

@@ -1,0 +1,152 @@
+"""What a session holds in memory while it is in use. The log is the truth; this can be rebuilt from it."""
+
+import math
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import anyio
+
+from sandlot import v1 as pb
+from sandlot_server.agents.contract import Adapter, Json
+from sandlot_server.errors import NotFound
+from sandlot_server.sessions import notes
+from sandlot_server.sessions.services import Services
+from sandlot_server.sessions.turns import usage
+from sandlot_server.sessions.wakeup import Wakeup
+from sandlot_server.sessions.writing.items import Items
+from sandlot_server.sessions.writing.log import Log
+from sandlot_server.sessions.writing.masking import Masker
+
+
+class Outcome(NamedTuple):
+    stop_reason: pb.Turn.StopReason.ValueType
+    error: pb.TurnError | None = None
+
+
+def failure(kind: pb.TurnError.Kind.ValueType, message: str, *, retryable: bool = False) -> Outcome:
+    reason = pb.Turn.LIMIT_REACHED if kind == pb.TurnError.LIMIT else pb.Turn.FAILED
+    return Outcome(reason, pb.TurnError(kind=kind, message=message, retryable=retryable))
+
+
+DELEGATED_TURN = "task"  # the id of the turn in which a child does its task
+COMPLETED = Outcome(pb.Turn.COMPLETED)
+CANCELLED = Outcome(pb.Turn.CANCELLED)
+SERVER_RESTART = failure(
+    pb.TurnError.SERVER_RESTART, "The server stopped while the turn ran.", retryable=True
+)
+
+
+@dataclass
+class RunningTurn:
+    turn: pb.Turn
+    announced: bool = False  # its prompt is in the transcript
+    stop: Outcome | None = None  # how it will end, whatever the agent says
+    prompting: bool = False  # the agent has a prompt that it has not finished
+    answer: Outcome | None = None  # how the agent finished its latest prompt
+    steering: list[str] = field(default_factory=list)  # not yet given to the agent
+    closing: bool = False
+    children: int = 0  # how many tasks it and its descendants have delegated
+    delegating: int = 0  # calls of the delegate tool that are under way
+
+
+class SessionState:
+    def __init__(self, services: Services, session: pb.Session, note: notes.SessionNote) -> None:
+        self.services = services
+        self.session = session
+        self.note = note
+        self.login_tokens: set[str] = set()  # of the login that its agent was given
+        self.changed = Wakeup()
+        self.queue: deque[pb.Turn] = deque()
+        self.running: RunningTurn | None = None
+        self.parent: SessionState | None = None  # while that session waits for this one
+        self.delegate: Callable[[Json], Awaitable[tuple[str, bool]]] | None = None  # set by the registry
+        self.log = Log(services.store, session.id, session.last_sequence, Masker(services.known_secrets))
+        self.log.after_emit, self.log.outbox = services.telemetry.follow(session), services.outbox
+        self.items = Items(self.log, self._count_tool_call)
+        self.meter = usage.Meter(self.log, services.prices, session.usage)
+
+    @property
+    def adapter(self) -> Adapter:
+        return self.services.catalog.get(self.session.agent)
+
+    @property
+    def turn_id(self) -> str:
+        return self.running.turn.id if self.running else ""
+
+    def secrets(self) -> dict[str, str]:
+        """Decrypts them, and masks them from here on."""
+        secrets = self.services.vault.unseal_secrets(self.note.sealed_secrets)
+        account_key = ""
+        with suppress(NotFound):  # its agent may have left the config
+            account_key = self.services.environ.get(self.adapter.key_variable, "")
+        self.log.masker = Masker(
+            [*self.services.known_secrets, account_key, *self.login_tokens, *secrets.values()]
+        )
+        return secrets
+
+    def set_secrets(self, secrets: dict[str, str]) -> None:
+        self.note.sealed_secrets = self.services.vault.seal_secrets(secrets)
+        self.session.secret_names[:] = sorted(secrets)
+        self.secrets()
+        self.save_note()
+
+    def save_note(self) -> None:
+        self.log.note(notes.SESSION_NOTE, notes.encode(self.note))
+
+    def publish(self) -> None:
+        self.session.usage.CopyFrom(self.meter.session)
+        event = self.log.emit(session_updated=self.session)
+        event.session_updated.last_sequence = event.sequence
+        event.session_updated.update_time.CopyFrom(event.time)
+
+    def announce(self, notice: pb.Notice) -> None:
+        self.log.emit(self.turn_id, notice=notice)
+
+    def stop_turn(self, outcome: Outcome) -> None:
+        """The first reason given is the one that counts."""
+        if self.running and not self.running.stop and not self.running.closing:
+            self.running.stop = outcome
+            self.changed.notify()
+
+    def check_budgets(self, *, or_reached: bool = False) -> None:
+        if self.running is None:
+            return
+        for owner, budget, used in (
+            ("turn", self.running.turn.budget, self.meter.turn),
+            ("session", self.session.budget, self.meter.session),
+        ):
+            if bound := usage.passed(budget, used, or_reached=or_reached):
+                self.stop_turn(failure(pb.TurnError.LIMIT, f"The {owner}'s budget is spent: {bound}."))
+            elif budget.HasField("max_cost_usd") and (model := self.meter.unpriced_model) is not None:
+                message = (
+                    f"The {owner}'s max_cost_usd cannot be kept, since the price of the model {model!r} is "
+                    "unknown. Add it under [prices] in the server's config file, or use max_tokens."
+                )
+                self.stop_turn(failure(pb.TurnError.LIMIT, message))
+
+    def time_budget_deadline(self) -> float:
+        left = math.inf
+        for budget, used in (
+            (self.running.turn.budget if self.running else pb.Budget(), self.meter.turn),
+            (self.session.budget, self.meter.session),
+        ):
+            if budget.HasField("max_working_time"):
+                left = min(
+                    left, (budget.max_working_time.ToNanoseconds() - used.working_time.ToNanoseconds()) / 1e9
+                )
+        return anyio.current_time() + left
+
+    def _count_tool_call(self) -> None:
+        self.meter.count_tool_call()
+        self.check_budgets()
+
+
+def end_turn(state: SessionState, turn: pb.Turn, outcome: Outcome) -> None:
+    turn.state, turn.stop_reason = pb.Turn.ENDED, outcome.stop_reason
+    turn.end_time.GetCurrentTime()
+    if outcome.error:
+        turn.error.CopyFrom(outcome.error)
+    state.log.emit(turn.id, turn_ended=turn)

@@ -1,0 +1,1 @@
+"""Running one turn, from its prompt to its one end."""

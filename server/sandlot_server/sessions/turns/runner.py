@@ -1,0 +1,200 @@
+"""Runs one turn to its one end. A turn is one prompt, and any follow-ups that the core's emulations need."""
+
+import anyio
+from anyio.abc import TaskGroup
+
+from sandlot import v1 as pb
+from sandlot_server.agents.contract import Feature, Image, Prompt
+from sandlot_server.errors import SandlotError
+from sandlot_server.sessions import moving, notes
+from sandlot_server.sessions.agent.process import AgentProcess
+from sandlot_server.sessions.agent.slot import AgentSlot
+from sandlot_server.sessions.features import support
+from sandlot_server.sessions.permissions.requests import Pending
+from sandlot_server.sessions.profiles import examples
+from sandlot_server.sessions.reading.content import whole_text
+from sandlot_server.sessions.state import COMPLETED, Outcome, RunningTurn, SessionState, end_turn, failure
+from sandlot_server.sessions.strategy.attempts import Attempts
+from sandlot_server.sessions.turns import attachments, prompts
+from sandlot_server.sessions.turns.follow_ups import FollowUps
+
+
+class TurnRunner:
+    def __init__(self, state: SessionState, agent: AgentSlot, tasks: TaskGroup, turn: pb.Turn) -> None:
+        self._state = state
+        self._agent = agent
+        self._checkpoints = agent.checkpoints
+        self._tasks = tasks
+        self._turn = turn
+        self._running = RunningTurn(turn)
+        self._prompted: AgentProcess | None = None  # the latest process that got a prompt of this turn
+        self._attempts = Attempts(state, agent, turn)
+        self._follow_ups = FollowUps(state, agent, self._running)
+        self._examples = ""
+
+    async def run(self) -> None:
+        state, turn = self._state, self._turn
+        state.running, state.items.last_message = self._running, None
+        state.meter.begin_turn(turn.id)
+        turn.state = pb.Turn.RUNNING
+        turn.start_time.GetCurrentTime()
+        state.log.emit(turn.id, turn_started=turn)
+        self._agent.refresh()
+        state.check_budgets(or_reached=True)
+        try:
+            outcome = await self._converse()
+        except SandlotError as error:
+            kind = pb.TurnError.STORAGE if error.reason == "DISK_FULL" else pb.TurnError.START_FAILED
+            outcome = failure(kind, error.message)
+        await self._close(self._running.stop or outcome)
+
+    async def _converse(self) -> Outcome:
+        state, turn = self._state, self._turn
+        await state.log.committed()
+        await state.services.store.check_room()
+        await moving.catch_up(state)
+        text = await self._prompt_as_sent()
+        message = pb.UserMessage(text=text, attachments=turn.attachments)
+        state.items.add_whole(turn.id, pb.Item(user_message=message))
+        self._running.announced = True
+        state.changed.notify()
+        moment = self._checkpoints.moment()  # before a route can change the agent
+        if not self._running.stop:
+            await self._attempts.route(text)
+            self._examples = await examples.block_for(state, turn)
+        if self._agent.process is None and not self._running.stop:
+            self._agent.start(self._tasks)  # so that it starts during the checkpoint
+        await self._checkpoints.before_turn(turn.id, moment)
+        cost_matters = any(budget.HasField("max_cost_usd") for budget in (turn.budget, state.session.budget))
+        # An agent that gives costs knows the price of its default model, but not of every other.
+        if cost_matters or state.session.model or support(state.adapter)[Feature.COST] == pb.Agent.EMULATED:
+            await state.services.prices.load()
+
+        task, follow_up, first = text, "", True
+        while True:
+            process = await self._ready_process()
+            if isinstance(process, Outcome):
+                outcome = process
+            else:
+                outcome = await self._exchange(process, await self._compose(text, process, first))
+            if outcome == COMPLETED:
+                next_step = await self._follow_ups.next_step()
+                if isinstance(next_step, Outcome):
+                    return next_step
+                text, follow_up, first = next_step, next_step, False
+            elif not await self._attempts.recover(outcome):
+                return outcome
+            elif self._prompted and not self._running.stop:
+                # Like a first prompt, with its attachments and all: the agent may be another by now.
+                text, first = await self._attempts.prompt_again(task, follow_up), True
+
+    async def _prompt_as_sent(self) -> str:
+        state, turn, store = self._state, self._turn, self._state.services.store
+        note = await notes.load(store, state.session.id, notes.turn_note(turn.id), notes.TurnNote)
+        if note and note.sealed_prompt:
+            return state.services.vault.unseal(note.sealed_prompt).decode()
+        return await whole_text(store, state.session.id, turn.prompt, turn.truncated, "prompt")
+
+    async def _ready_process(self) -> AgentProcess | Outcome:
+        started = False
+        while not self._running.stop:
+            process = self._agent.process
+            if process is None:
+                self._agent.start(self._tasks)
+                started = True
+            elif process.usable:
+                self._agent.refresh()
+                return process
+            elif process.stopping:
+                error = await self._agent.stop()
+                # One that had been working has merely died between turns, and gets a fresh start.
+                if error and (started or not process.output.is_ready):
+                    return Outcome(pb.Turn.FAILED, error)
+            else:
+                await self._state.changed.wait()
+        return self._running.stop
+
+    async def _compose(self, text: str, process: AgentProcess, first: bool) -> Prompt:
+        state, turn = self._state, self._turn
+        before, after, images = [], [], list[Image]()
+        if state.note.conversation.needs_handover and (first or process is not self._prompted):
+            left_out = {*state.note.conversation.forgotten_turns, *([turn.id] if first else [])}
+            before.append(await prompts.handover(state.services.store, state.session.id, left_out))
+        if first:
+            before.append(self._examples)
+            images, paths = await attachments.deliver(state, turn, process.home)
+            after += [prompts.attached_files(paths)] if paths else []
+            after += [prompts.PLAN_MODE] if self._follow_ups.emulating_plan_mode else []
+            after += [prompts.output_request(turn.output_schema_json)] if turn.output_schema_json else []
+        return Prompt("\n\n".join(filter(None, [*before, text, *after])), images)
+
+    async def _exchange(self, process: AgentProcess, prompt: Prompt) -> Outcome:
+        """Gives the agent a prompt, and waits until it has finished, died or been stopped."""
+        state, running, limits = self._state, self._running, self._state.services.limits
+        if running.stop:
+            return running.stop
+        state.items.turn_id, state.note.conversation.begun = self._turn.id, True
+        state.note.ahead_of_snapshot = True
+        state.save_note()
+        self._prompted, running.prompting, running.answer = process, True, None
+        process.last_heard = anyio.current_time()
+        process.tell(lambda translator: translator.prompt(prompt))
+
+        while running.prompting and not running.stop and not process.stopping:
+            if running.steering and Feature.STEERING in state.adapter.native:
+                process.tell(lambda translator: translator.steer(Prompt(running.steering.pop(0))))
+            elif self._agent.requests.pending:
+                await state.changed.wait()
+            elif running.delegating:  # its children have stall limits of their own
+                await state.changed.wait(state.time_budget_deadline())
+                state.check_budgets()
+            elif anyio.current_time() < (stall := process.last_heard + limits.stall_seconds):
+                await state.changed.wait(min(stall, state.time_budget_deadline()))
+                state.check_budgets()
+            else:
+                silence = f"{limits.stall_seconds:g} s while {state.items.current_step()}"
+                message = f"The agent was silent for {silence} (limits.stall_seconds)."
+                process.stop(pb.TurnError(kind=pb.TurnError.STALLED, message=message, retryable=True))
+
+        if running.prompting and running.stop and Feature.INTERRUPT in state.adapter.native:
+            self._agent.requests.cancel(self._is_ours, reply=False)
+            process.tell(lambda translator: translator.interrupt())
+            with anyio.move_on_after(limits.cancel_seconds):
+                await state.changed.until(lambda: not running.prompting or process.stopping)
+
+        answer, running.prompting = running.answer, False
+        if answer is None or state.adapter.one_turn_per_process:
+            error = await self._agent.stop()
+            answer = answer or Outcome(pb.Turn.FAILED, error)
+        if answer == COMPLETED and state.note.conversation.needs_handover:
+            state.note.conversation.needs_handover = False
+            state.save_note()
+        await self._agent.wait_for_people(running)
+        return running.stop or answer
+
+    async def _close(self, outcome: Outcome) -> None:
+        state, turn = self._state, self._turn
+        self._running.closing = True
+        state.changed.notify()
+        await state.changed.until(lambda: not self._running.delegating)  # its children end first, and count
+        self._agent.requests.cancel(self._is_ours, reply=True)
+        state.items.settle(turn.id, outcome.stop_reason)
+        if self._prompted and state.adapter.state_paths:
+            await self._agent.snapshots.take(turn.id, self._prompted.home.files)
+        await self._checkpoints.after_turn(turn)
+        if message := state.items.last_message:
+            turn.output_text = message.agent_message.text
+            for mark in message.truncated:
+                turn.truncated.add(
+                    field="output_text", content_id=mark.content_id, size_bytes=mark.size_bytes
+                )
+        if outcome != COMPLETED:
+            turn.ClearField("output_json")
+        turn.usage.CopyFrom(state.meter.end_turn())
+        self._attempts.finish(outcome)
+        end_turn(state, turn, outcome)
+        state.running = None
+        self._agent.refresh()
+
+    def _is_ours(self, pending: Pending) -> bool:
+        return pending.resource.turn_id == self._turn.id
