@@ -1,0 +1,3 @@
+from sandlot_server.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `sandlot` command. All but `serve` go through the Python client."""

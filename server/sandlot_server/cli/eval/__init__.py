@@ -1,0 +1,139 @@
+"""`sandlot eval`: runs a suite's cases across agents and models, and reports how each did."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import anyio
+import typer
+from typer import Argument, BadParameter, Option
+
+from sandlot import aio
+from sandlot_server.cli import options
+from sandlot_server.cli.eval import reports, results
+from sandlot_server.cli.eval.results import Trial
+from sandlot_server.cli.eval.runner import Runner, plan
+from sandlot_server.cli.eval.suite import MAX_PARALLEL, MAX_REPEAT, Suite, read_suite
+from sandlot_server.cli.screen import Screen, print_table
+from sandlot_server.cli.text import one_line
+from sandlot_server.errors import first_cause, suggest
+
+
+@dataclass(frozen=True)
+class Overrides:
+    target: Annotated[list[str] | None, Option(metavar="NAME", help="Only this target.")] = None
+    case: Annotated[list[str] | None, Option(metavar="NAME", help="Only this case.")] = None
+    repeat: Annotated[int | None, Option(metavar="N", min=1, max=MAX_REPEAT, help="Runs of each case.")] = (
+        None
+    )
+    parallel: Annotated[int | None, Option(metavar="N", min=1, max=MAX_PARALLEL, help="Trials at once.")] = (
+        None
+    )
+    min_pass_rate: Annotated[float | None, Option(metavar="SHARE", min=0, max=1, help="The threshold.")] = (
+        None
+    )
+
+    def applied_to(self, suite: Suite) -> Suite:
+        targets = _chosen(self.target, suite.targets, "--target")
+        cases = _chosen(self.case, [case.name for case in suite.cases], "--case")
+        return dataclasses.replace(
+            suite,
+            targets={name: session for name, session in suite.targets.items() if name in targets},
+            cases=[case for case in suite.cases if case.name in cases],
+            repeat=self.repeat or suite.repeat,
+            parallel=self.parallel or suite.parallel,
+            min_pass_rate=suite.min_pass_rate if self.min_pass_rate is None else self.min_pass_rate,
+        )
+
+
+@options.with_groups
+def evaluate(
+    *,
+    file: Annotated[Path, Argument(metavar="SUITE", help="A YAML file.", show_default=False)],
+    overrides: Overrides,
+    json: Annotated[Path | None, Option(metavar="FILE", help="Write every result as JSON.")] = None,
+    junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write a report with charts.")] = None,
+    keep_failed: Annotated[bool, Option("--keep-failed", help="Keep failed trials on the server.")] = False,
+    config: options.ConfigFile = None,
+    server: options.Server,
+) -> None:
+    """Run a suite's cases on each of its targets, each time in a fresh sandbox.
+
+    The exit code is 0 only if every target reaches the suite's pass rate. Unless SANDLOT_ADDRESS names a
+    server, a private one is started for the run.
+    """
+    server.refuse_embedded_options(config=config)
+    if keep_failed and not server.address:
+        raise BadParameter("a private server keeps nothing. Add --address.", param_hint="--keep-failed")
+    suite = overrides.applied_to(read_suite(file))
+    formats = ((json, reports.as_json), (junit, reports.as_junit), (html, reports.as_html))
+    outputs = {path: render for path, render in formats if path}
+    for path in outputs:  # fails before anything is spent, and leaves no earlier run's verdict behind
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"")
+    if server.address and suite.config:
+        Screen().note(
+            f"The server at {server.address} runs with its own config, not {suite.config.name}.", "dim"
+        )
+    trials = plan(suite)
+
+    async def work() -> None:
+        connecting = (
+            aio.connect(server.address, token=server.token, retry_for=options.FIRST_CONTACT_SECONDS)
+            if server.address
+            else aio.embedded(config=config or suite.config)
+        )
+        async with connecting as client:
+            await anext(client.agents())  # a wrong address or token is no trial's failure
+            client.retry_for = options.RESTART_SECONDS if server.address else client.retry_for
+            with _progress(len(trials)) as on_done:
+                await Runner(client, suite, keep_failed).run(trials, on_done)
+
+    try:
+        anyio.run(work)
+    except BaseExceptionGroup as group:
+        raise first_cause(group) from None
+    report = results.summarize(suite.name, suite.min_pass_rate, trials)
+    for path, render in outputs.items():
+        path.write_bytes(render(report))
+    header, *rows = results.table(report)
+    print_table([[cell.upper() for cell in header], *rows])
+    if not report.passed:
+        Screen().note(f"Not every target passed {results.percent(suite.min_pass_rate)} of its trials.", "red")
+        raise typer.Exit(1)
+
+
+def _chosen(given: list[str] | None, known: Collection[str], flag: str) -> Collection[str]:
+    for name in given or ():
+        if name not in known:
+            raise BadParameter(f"the suite has no {name!r}. {suggest(name, known)}", param_hint=flag)
+    return given or known
+
+
+@contextmanager
+def _progress(total: int) -> Iterator[Callable[[Trial], None]]:
+    """A bar at a terminal, under the failures so far; elsewhere, a line for each trial."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console, live = Console(stderr=True, markup=False, emoji=False, highlight=False), sys.stderr.isatty()
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True, disable=not live) as bar:
+        task = bar.add_task("Trials", total=total)
+
+        def on_done(trial: Trial) -> None:
+            bar.advance(task)
+            verdict = "passed" if trial.passed else f"FAILED: {' '.join(trial.failures)[:300]}"
+            line = f"[{bar.tasks[0].completed:g}/{total}] {trial.case} on {trial.target} {verdict}"
+            if not (live and trial.passed):
+                console.print(
+                    one_line(line + (f" (session {trial.session_id})" if trial.session_id else "")),
+                    soft_wrap=True,
+                )
+
+        yield on_done

@@ -1,0 +1,2 @@
+class Misuse(Exception):
+    """The command line is wrong."""

@@ -1,0 +1,89 @@
+"""Groups of options that several commands share."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import BadParameter, Option
+
+import sandlot
+from sandlot_server.config import durations
+
+# A wrong address is reported at once, but a server that has answered is given time to restart.
+FIRST_CONTACT_SECONDS = 1
+RESTART_SECONDS = 60
+
+Json = Annotated[bool, Option("--json", help="Print JSON, one message a line.")]
+ConfigFile = Annotated[
+    Path | None,
+    Option("--config", metavar="FILE", help="The embedded server's config file. [default: SANDLOT_CONFIG]"),
+]
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Lets a command take a dataclass, whose fields typer then sees as options."""
+    parameters: list[inspect.Parameter] = []
+    groups: dict[str, Any] = {}
+    for parameter in inspect.signature(command).parameters.values():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[parameter.name] = parameter.annotation
+            parameters += inspect.signature(groups[parameter.name]).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def flat(**values: Any) -> None:
+        built = {
+            name: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+            for name, group in groups.items()
+        }
+        command(**values, **built)
+
+    keywords = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
+    flat.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return flat
+
+
+@dataclass(frozen=True)
+class Server:
+    address: Annotated[
+        str | None, Option(envvar="SANDLOT_ADDRESS", metavar="HOST:PORT|unix:PATH", help="The server.")
+    ] = None
+    token: Annotated[
+        str | None,
+        Option("--token", metavar="TOKEN", help="Its token. [default: SANDLOT_TOKEN, or the local one]"),
+    ] = None
+
+    def connect(self) -> sandlot.Client:
+        return sandlot.connect(self.address, token=self.token, retry_for=FIRST_CONTACT_SECONDS)
+
+    def refuse_embedded_options(self, **options: object) -> None:
+        for name, value in options.items():
+            if value and self.address:
+                raise BadParameter(
+                    f"it is for an embedded server, but the one at {self.address} is used. "
+                    "Drop it, or drop --address and SANDLOT_ADDRESS.",
+                    param_hint=f"--{name.replace('_', '-')}",
+                )
+
+
+def duration(text: str, flag: str) -> timedelta:
+    if (seconds := durations.parse_seconds(text)) is None:
+        raise BadParameter(f"{text!r} is not a duration. {durations.REMEDY}", param_hint=flag)
+    return timedelta(seconds=seconds)
+
+
+def pairs(texts: list[str] | None, flag: str) -> dict[str, str]:
+    result = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not (name and equals):
+            raise BadParameter(f"{text!r} is not NAME=VALUE.", param_hint=flag)
+        result[name] = value
+    return result

@@ -1,0 +1,196 @@
+"""`sandlot run`: one prompt, followed to its end."""
+
+import json
+import sys
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import anyio
+import typer
+from typer import Argument, BadParameter, Option
+
+import sandlot
+from sandlot import aio
+from sandlot import v1 as pb
+from sandlot_server.cli import options
+from sandlot_server.cli.extensions import read_json
+from sandlot_server.cli.follow import Manner, follow
+from sandlot_server.cli.isolation import SandboxOptions
+from sandlot_server.cli.screen import Screen
+from sandlot_server.cli.settings import BudgetOptions, SessionOptions
+from sandlot_server.errors import InvalidArgument, first_cause
+
+MAX_PROMPT_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Place:
+    """Which session runs the turn, and on which server."""
+
+    profile: Annotated[
+        str | None, Option("--profile", "-p", metavar="NAME", help="Settings from the config file.")
+    ] = None
+    cwd: Annotated[
+        Path | None, Option(metavar="DIR", help="The workspace. [default: the current folder]")
+    ] = None
+    sandbox: Annotated[str | None, Option(metavar="PROVIDER", help="What isolates the agent.")] = None
+    sandbox_id: Annotated[str, Option(metavar="ID", help="Work in this shared sandbox instead.")] = ""
+    session_id: Annotated[
+        str | None,
+        Option(
+            "--session",
+            "-s",
+            metavar="ID",
+            help="Continue this session, or start it. Needs a server or --data-dir.",
+        ),
+    ] = None
+    data_dir: Annotated[
+        Path | None, Option(metavar="DIR", help="Keep the embedded server's sessions here.")
+    ] = None
+    config: options.ConfigFile = None
+
+
+@options.with_groups
+def run(
+    *,
+    prompt: Annotated[
+        str | None, Argument(metavar="PROMPT", help="Read from stdin if it is - or missing.")
+    ] = None,
+    settings: SessionOptions,
+    attach: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="An image or a file for the prompt.")
+    ] = None,
+    output_schema: Annotated[
+        str | None, Option(metavar="FILE|JSON", help="Print a value that meets this JSON Schema.")
+    ] = None,
+    var: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="For the profile's prompt template.")
+    ] = None,
+    check: Annotated[
+        str | None, Option(metavar="COMMAND", help="Must succeed; its failure goes back to the agent.")
+    ] = None,
+    budget: BudgetOptions,
+    manner: Manner,
+    place: Place,
+    isolation: SandboxOptions,
+    server: options.Server,
+) -> None:
+    """Give an agent a prompt, and follow its work.
+
+    The answer goes to stdout and all else to stderr. The exit code is 0 only if the turn completed. Ctrl-C
+    cancels the turn. Unless SANDLOT_ADDRESS names a server, a private one is started for the run.
+    """
+    server.refuse_embedded_options(config=place.config, data_dir=place.data_dir)
+    if not (settings.agent or place.profile or place.session_id):
+        raise BadParameter(
+            "name one, such as claude or codex; see `sandlot agents list`.", param_hint="--agent"
+        )
+    if place.session_id and place.config and not place.data_dir:
+        raise BadParameter("an embedded server keeps sessions only with --data-dir.", param_hint="--session")
+    for path in attach or ():
+        path.open("rb").close()  # fails before there is a session to leave behind
+    turn = {
+        "prompt": _prompt(prompt),
+        "attachments": attach or (),
+        "output_schema": _schema(output_schema),
+        "variables": options.pairs(var, "--var"),
+        "check": check,
+        "budget": budget.budget(pb.Budget()),
+    }
+
+    sandbox = isolation.fields() | ({"provider": place.sandbox} if place.sandbox else {})
+
+    async def work() -> int:
+        async with _client(server, place) as client:
+            session, after = await _session(client, place, settings, sandbox)
+            if not _is_embedded(server, place):
+                client.retry_for = options.RESTART_SECONDS
+            try:
+                started = await session.run(**turn)  # type: ignore[arg-type]
+            except sandlot.SandlotError as error:
+                if after == 0 and not isinstance(error, sandlot.Unavailable):
+                    await session.delete()  # made a moment ago, for a turn that was refused
+                raise
+            if server.address and not place.session_id:
+                Screen().note(f"Session {session.id}", "dim")
+            return await follow(session, started, after, manner, structured=bool(output_schema))
+
+    try:
+        raise typer.Exit(anyio.run(work))
+    except BaseExceptionGroup as group:
+        raise first_cause(group) from None
+
+
+def _prompt(argument: str | None) -> str:
+    if argument is None and (sys.stdin is None or sys.stdin.isatty()):
+        raise BadParameter("give it as an argument, or on stdin.", param_hint="PROMPT")
+    if argument not in (None, "-"):
+        return argument or ""
+    data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
+    if len(data) > MAX_PROMPT_BYTES:
+        raise InvalidArgument("BAD_PROMPT", "The prompt is over 32 MiB. Put it in a file in the workspace.")
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise InvalidArgument(
+            "BAD_PROMPT", "The prompt on stdin is not UTF-8. For a file, use --attach."
+        ) from None
+
+
+def _schema(argument: str | None) -> str | None:
+    if argument is None or argument.lstrip().startswith("{"):
+        return argument
+    return json.dumps(read_json(Path(argument)))
+
+
+def _client(server: options.Server, place: Place) -> AbstractAsyncContextManager[aio.Client]:
+    if _is_embedded(server, place):
+        return aio.embedded(data_dir=place.data_dir, config=place.config)
+    return aio.connect(server.address, token=server.token, retry_for=options.FIRST_CONTACT_SECONDS)
+
+
+def _is_embedded(server: options.Server, place: Place) -> bool:
+    """A named session or sandbox must be kept somewhere: with no --data-dir, by this machine's server."""
+    return not server.address and bool(place.data_dir or not (place.session_id or place.sandbox_id))
+
+
+async def _session(
+    client: aio.Client, place: Place, given: SessionOptions, sandbox: dict[str, Any]
+) -> tuple[aio.Session, int]:
+    """The session, and the sequence after which its events are new."""
+    session = None
+    if place.session_id:
+        try:
+            session = await client.session(place.session_id)
+        except sandlot.NotFound as error:
+            if not (given.agent or place.profile):
+                raise sandlot.NotFound(error.reason, f"{error.message} To start it, add --agent.") from None
+    if session is None:
+        base = (await client.profile(place.profile)).session if place.profile else pb.Session()
+        fields: dict[str, Any] = {
+            "id": place.session_id,
+            "profile": place.profile or "",
+            "cwd": place.cwd or (None if base.cwd or base.sandbox_id or place.sandbox_id else Path.cwd()),
+            "sandbox": sandbox or None,
+            "sandbox_id": place.sandbox_id,
+        }
+        return await client.create_session(given.agent or "", **fields, **given.settings(base)), 0
+
+    info = session.info
+    if place.cwd and place.cwd.resolve() != Path(info.cwd).resolve():
+        raise BadParameter(f"the session works in {info.cwd}, which cannot change.", param_hint="--cwd")
+    differs = any(value != getattr(info.sandbox, name) for name, value in sandbox.items())
+    if differs or place.sandbox_id not in ("", info.sandbox_id):
+        raise BadParameter("a session's sandbox cannot change. Start a new session.", param_hint="--sandbox")
+    if place.profile and place.profile != info.profile:
+        raise BadParameter("a session's profile cannot change. Start a new session.", param_hint="--profile")
+    changes = given.settings(info)
+    if given.agent and given.agent != info.agent:
+        changes["agent"] = given.agent
+    else:  # repeating the first command must not need the session to be idle
+        changes = {name: value for name, value in changes.items() if value != getattr(info, name)}
+    if changes:
+        await session.update(**changes)
+    return session, info.last_sequence

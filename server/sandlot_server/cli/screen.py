@@ -1,0 +1,98 @@
+"""Writes to the terminal. All text passes through `printable` here, and is never read as markup."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TextIO, TypeVar
+
+import typer
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+
+from sandlot import v1 as pb
+from sandlot_server.cli.text import one_line, printable
+
+M = TypeVar("M", bound=Message)
+
+
+class Screen:
+    """Results go to stdout. Notes go to stderr, or to stdout if they are what was asked for."""
+
+    def __init__(self, notes: TextIO | None = None) -> None:
+        self._notes = notes or sys.stderr
+        self._colour = (
+            self._notes.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        )
+        self._unfinished: TextIO | None = None
+
+    def result(self, text: str) -> None:
+        self._write(sys.stdout, printable(text))
+
+    def fragment(self, text: str, style: str = "") -> None:
+        """A piece of a note. `style` is a colour's name, `bold` or `dim`."""
+        text = printable(text)
+        if style and self._colour:
+            how: dict[str, Any] = {style: True} if style in ("bold", "dim") else {"fg": style}
+            text = "\n".join(line and typer.style(line, **how) for line in text.split("\n"))
+        self._write(self._notes, text)
+
+    def note(self, text: str, style: str = "", prefix: str = "") -> None:
+        """Whole lines, each after `prefix`."""
+        self.end_line()
+        for line in text.removesuffix("\n").split("\n"):
+            self.fragment(prefix, "dim")
+            self.fragment(line + "\n", style)
+
+    def end_line(self) -> None:
+        if self._unfinished:
+            self._write(self._unfinished, "\n")
+
+    def line_was_typed(self) -> None:
+        self._unfinished = None
+
+    def _write(self, stream: TextIO, text: str) -> None:
+        if not text:
+            return
+        if self._unfinished is not stream:
+            self.end_line()
+        stream.write(text)
+        stream.flush()
+        self._unfinished = None if text.endswith("\n") else stream
+
+
+def print_json(message: Message) -> None:
+    print(json.dumps(MessageToDict(message)), flush=True)
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[one_line(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def print_list(
+    messages: Iterable[M], head: Sequence[str], row: Callable[[M], Sequence[object]], as_json: bool
+) -> None:
+    if as_json:
+        for message in messages:
+            print_json(message)
+    else:
+        print_table([head, *map(row, messages)])
+
+
+def word(message: Message, field: str) -> str:
+    """An enum field's value, for people. A newer server may send one that we do not know."""
+    values = message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number  # type: ignore[union-attr]
+    number = getattr(message, field)
+    return str(values[number].name.lower().replace("_", " ") if number in values else number)
+
+
+def usage_summary(usage: pb.Usage) -> str:
+    parts = [f"{usage.working_time.ToTimedelta().total_seconds():.1f} s"]
+    if usage.HasField("input_tokens") or usage.HasField("output_tokens"):
+        parts.append(f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out")
+    if usage.HasField("cost_usd"):
+        parts.append(f"${usage.cost_usd:.4f}")
+    return ", ".join(parts)

@@ -1,0 +1,102 @@
+"""The commands that answer what an agent waits for."""
+
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+import sandlot
+from sandlot import v1 as pb
+from sandlot_server.cli.options import Server, with_groups
+from sandlot_server.cli.sessions.finding import SessionId, only, opened
+from sandlot_server.cli.text import one_line
+
+RequestId = Annotated[str | None, Argument(metavar="[REQUEST]", help="If missing, the only one pending.")]
+
+
+@with_groups
+def approve(
+    *,
+    session_id: SessionId,
+    request_id: RequestId = None,
+    for_session: Annotated[
+        bool, Option("--for-session", help="Allow the same for the rest of the session.")
+    ] = False,
+    server: Server,
+) -> None:
+    """Allow what the agent asks to do."""
+    with opened(server, session_id) as session:
+        request = session.approve(request_id or _pending_request(session), for_session=for_session)
+    print(f"Allowed: {one_line(request.title)}")
+
+
+@with_groups
+def deny(
+    *,
+    session_id: SessionId,
+    request_id: RequestId = None,
+    message: Annotated[
+        str, Option("--message", "-m", metavar="TEXT", help="The reason, for the model.")
+    ] = "",
+    cancel: Annotated[bool, Option("--cancel", help="Cancel the turn too.")] = False,
+    server: Server,
+) -> None:
+    """Refuse what the agent asks to do."""
+    with opened(server, session_id) as session:
+        request = session.deny(request_id or _pending_request(session), message, cancel=cancel)
+    print(f"Denied: {one_line(request.title)}")
+
+
+@with_groups
+def answer(
+    *,
+    session_id: SessionId,
+    answers: Annotated[
+        list[str] | None,
+        Argument(metavar="[ANSWER]...", help="One a part: a choice, choices with commas, or your own words."),
+    ] = None,
+    question_id: Annotated[
+        str | None, Option("--question", metavar="ID", help="If several are pending.")
+    ] = None,
+    decline: Annotated[bool, Option("--decline", help="Let the agent go on without an answer.")] = False,
+    server: Server,
+) -> None:
+    """Answer the agent's question."""
+    if bool(answers) == decline:
+        raise BadParameter("give either the answers or --decline.")
+    with opened(server, session_id) as session:
+        questions = {q.id: q for q in session.questions(pending=not question_id)}
+        question_id = question_id or only(list(questions), "pending question", session)
+        question = questions.get(question_id) or pb.Question(id=question_id)
+        if answers:
+            several = {at for at, part in enumerate(question.parts) if part.multiple}
+            given = [
+                [w.strip() for w in a.split(",")] if at in several else a for at, a in enumerate(answers)
+            ]
+            session.answer(question, *given)
+        else:
+            session.decline(question)
+    print("Declined." if decline else "Answered.")
+
+
+@with_groups
+def reply(
+    *,
+    session_id: SessionId,
+    output: Annotated[str, Argument(metavar="OUTPUT", help="What the model is given.", show_default=False)],
+    request_id: Annotated[
+        str | None, Option("--request", metavar="ID", help="If several are pending.")
+    ] = None,
+    error: Annotated[bool, Option("--error", help="The tool failed, and OUTPUT says why.")] = False,
+    server: Server,
+) -> None:
+    """Give the result of a call to one of your own tools."""
+    with opened(server, session_id) as session:
+        pending = [call.id for call in session.tool_requests(pending=True)]
+        call = session.answer_tool(
+            request_id or only(pending, "pending call", session), output, is_error=error
+        )
+    print(f"Answered: {call.name}")
+
+
+def _pending_request(session: sandlot.Session) -> str:
+    return only([r.id for r in session.permission_requests(pending=True)], "pending request", session)

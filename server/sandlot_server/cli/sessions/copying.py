@@ -1,0 +1,70 @@
+"""The commands that copy or move a session."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, BadParameter, Option
+
+from sandlot_server.cli.options import Server, with_groups
+from sandlot_server.cli.screen import Screen
+from sandlot_server.cli.sessions.finding import SessionId, opened
+
+NewId = Annotated[str | None, Option("--id", metavar="ID", help="The new session's id.")]
+
+
+@with_groups
+def fork(
+    *,
+    session_id: SessionId,
+    turn: Annotated[str, Option(metavar="ID", help="The last turn to keep, instead of the latest.")] = "",
+    new_id: NewId = None,
+    copy_workspace: Annotated[
+        bool, Option("--copy-workspace", help="Give it its own files, as they were then.")
+    ] = False,
+    server: Server,
+) -> None:
+    """Copy a session with the agent's memory, and print the copy's id."""
+    with opened(server, session_id) as session:
+        print(session.fork(turn, id=new_id, copy_workspace=copy_workspace).id)
+
+
+@with_groups
+def export(
+    *,
+    session_id: SessionId,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Instead of stdout.")
+    ] = None,
+    format: Annotated[
+        Literal["archive", "jsonl", "markdown"],
+        Option(case_sensitive=False, help="An archive can be imported; the others are transcripts."),
+    ] = "archive",
+    server: Server,
+) -> None:
+    """Write a session as an archive or a transcript."""
+    on_screen = output is None and sys.stdout.isatty()
+    if on_screen and format == "archive":
+        raise BadParameter("an archive is binary. Name a file, or pick a --format.", param_hint="--output")
+    with opened(server, session_id) as session:
+        if on_screen:
+            session.export(buffer := io.BytesIO(), format)
+            Screen().result(buffer.getvalue().decode(errors="replace"))
+        else:
+            session.export(output or sys.stdout.buffer, format)
+
+
+@with_groups
+def import_session(
+    *,
+    archive: Annotated[str, Argument(metavar="FILE", help="An exported archive; - is stdin.")],
+    new_id: NewId = None,
+    cwd: Annotated[Path | None, Option(metavar="DIR", help="Its workspace. [default: a new folder]")] = None,
+    endpoint: Annotated[str, Option(metavar="NAME", help="Instead of the one in the archive.")] = "",
+    server: Server,
+) -> None:
+    """Make a session from an archive, and print its id."""
+    source = sys.stdin.buffer.read() if archive == "-" else archive
+    with server.connect() as client:
+        print(client.import_session(source, id=new_id, cwd=cwd, endpoint=endpoint).id)

@@ -1,0 +1,95 @@
+"""The commands that change nothing."""
+
+from collections.abc import Sequence
+from datetime import UTC
+from typing import Annotated, Literal
+
+from typer import Option
+
+from sandlot import v1 as pb
+from sandlot_server.cli.options import RESTART_SECONDS, Json, Server, pairs, with_groups
+from sandlot_server.cli.screen import print_json, print_list, print_table, usage_summary, word
+from sandlot_server.cli.sessions.finding import SessionId, opened
+from sandlot_server.cli.transcript import Transcript
+
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Show reasoning, and all of each output.")]
+State = Literal["starting", "idle", "running", "waiting", "suspended"]
+
+
+@with_groups
+def list_sessions(
+    *,
+    state: Annotated[State | None, Option(case_sensitive=False, help="Only those in this state.")] = None,
+    label: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="Only those with this label.")
+    ] = None,
+    parent: Annotated[str, Option(metavar="SESSION", help="Only those that it delegated to.")] = "",
+    as_json: Json = False,
+    server: Server,
+) -> None:
+    """List sessions, newest first."""
+
+    def row(it: pb.Session) -> Sequence[object]:
+        return it.id, it.agent, word(it, "state"), _updated(it), it.cwd
+
+    with server.connect() as client:
+        labels = pairs(label, "--label")
+        found = client.sessions(state=state and state.upper(), labels=labels, parent_session_id=parent)
+        print_list(found, ("ID", "AGENT", "STATE", "UPDATED", "WORKSPACE"), row, as_json)
+
+
+@with_groups
+def show(*, session_id: SessionId, verbose: Verbose = False, as_json: Json = False, server: Server) -> None:
+    """Show the settings, the transcript and what is pending."""
+    with opened(server, session_id) as session:
+        info = session.info
+        if as_json:
+            print_json(info)
+            return
+        facts = {
+            "session": info.id,
+            "state": word(info, "state"),
+            "error": info.error.message,
+            "agent": info.agent,
+            "model": info.model,
+            "endpoint": info.endpoint,
+            "mode": "plan" if info.mode == info.PLAN else "",
+            "effort": info.effort,
+            "workspace": info.cwd,
+            "sandbox": info.sandbox.provider,
+            "labels": ", ".join(map("=".join, sorted(info.labels.items()))),
+            "forked from": info.forked_from,
+            "parent": info.parent_session_id,
+            "checkpoints": info.checkpoints_off and f"off. {info.checkpoints_off}",
+            "updated": _updated(info),
+            "used": usage_summary(info.usage),
+        }
+        print_table((name, value) for name, value in facts.items() if value)
+        transcript = Transcript(session, verbose)
+        for event in session.events(skip_deltas=True):
+            transcript.show(event)
+
+
+@with_groups
+def watch(
+    *,
+    session_id: SessionId,
+    after: Annotated[
+        int, Option(metavar="SEQUENCE", min=0, max=2**63 - 1, help="Start after this event.")
+    ] = 0,
+    turn: Annotated[str, Option(metavar="ID", help="Follow only this turn, and end with it.")] = "",
+    verbose: Verbose = False,
+    as_json: Json = False,
+    server: Server,
+) -> None:
+    """Follow a session. Ctrl-C leaves it running."""
+    with server.connect() as client:
+        session = client.session(session_id)
+        client.retry_for = RESTART_SECONDS
+        present = print_json if as_json else Transcript(session, verbose).show
+        for event in session.watch(after=after, turn_id=turn):
+            present(event)
+
+
+def _updated(info: pb.Session) -> str:
+    return f"{info.update_time.ToDatetime(UTC).astimezone():%Y-%m-%d %H:%M:%S}"

@@ -1,0 +1,163 @@
+"""The options that become a session's settings."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import BadParameter, Option
+
+from sandlot import v1 as pb
+from sandlot_server.cli import extensions
+from sandlot_server.cli.options import duration, pairs
+from sandlot_server.errors import suggest
+
+_CATEGORIES = {name.lower(): value for name, value in pb.ToolCall.Category.items() if value}
+_PATTERN_FIELDS = {"command": "command", "path": "path", "edit": "path", "read": "path"}  # else "tool"
+_MAX_COUNT = 2**63 - 1
+
+
+def _text(metavar: str, help: str, *names: str) -> Any:
+    return Option(*names, metavar=metavar, help=help, show_default=False)
+
+
+@dataclass(frozen=True)
+class SessionOptions:
+    agent: Annotated[str | None, _text("NAME", "An id from `sandlot agents list`.", "--agent", "-a")] = None
+    endpoint: Annotated[str | None, _text("NAME", "Where model calls go; `scripted` needs no key.")] = None
+    model: Annotated[str | None, _text("NAME", "The model.", "--model", "-m")] = None
+    mode: Annotated[
+        Literal["default", "plan"] | None,
+        Option(case_sensitive=False, help="In plan mode the agent proposes a plan before it edits."),
+    ] = None
+    effort: Annotated[str | None, _text("LEVEL", "How hard the model thinks, such as low or high.")] = None
+    system_prompt: Annotated[str | None, _text("TEXT", "Instructions added to the agent's own.")] = None
+    allow: Annotated[
+        list[str] | None,
+        _text("RULE", "Allow without asking: 'command:git status*', 'edit:src/**', 'tool:NAME', read, ..."),
+    ] = None
+    deny: Annotated[list[str] | None, _text("RULE", "Refuse without asking. It wins over --allow.")] = None
+    otherwise: Annotated[
+        Literal["ask", "allow", "deny"] | None,
+        Option(case_sensitive=False, help="What to do when no rule matches. [default: ask]"),
+    ] = None
+    answer_within: Annotated[str | None, _text("DURATION", "Deny what nobody answers in this time.")] = None
+    mcp: Annotated[list[str] | None, _text("NAME=COMMAND|URL", "An MCP server.")] = None
+    mcp_config: Annotated[Path | None, _text("FILE", "A JSON file with `mcpServers`.")] = None
+    skill: Annotated[list[Path] | None, _text("DIR", "A folder with a SKILL.md.")] = None
+    tools: Annotated[Path | None, _text("FILE", "A JSON list of tools that you answer yourself.")] = None
+    delegate: Annotated[list[str] | None, _text("PROFILE", "Let the agent hand tasks to this profile.")] = (
+        None
+    )
+    env: Annotated[list[str] | None, _text("NAME=VALUE", "A variable for the agent.")] = None
+    secret: Annotated[list[str] | None, _text("NAME", "Pass on this variable of yours, as a secret.")] = None
+    label: Annotated[list[str] | None, _text("KEY=VALUE", "A label for the session.")] = None
+    retries: Annotated[int | None, Option(metavar="N", min=0, max=20, help="Try a failed turn again.")] = None
+    fallback: Annotated[list[str] | None, _text("AGENT[:MODEL]|:MODEL", "Who takes over after that.")] = None
+
+    def settings(self, current: pb.Session) -> dict[str, Any]:
+        """Those that were given, but for the agent. `current` has the parts to keep if they were not."""
+        servers = [extensions.mcp_server(*pair) for pair in pairs(self.mcp, "--mcp").items()]
+        servers += extensions.read_mcp_servers(self.mcp_config) if self.mcp_config else []
+        given = {
+            "endpoint": self.endpoint,
+            "model": self.model,
+            "mode": self.mode and self.mode.upper(),
+            "effort": self.effort,
+            "system_prompt": self.system_prompt,
+            "permission_policy": self._policy(current.permission_policy),
+            "retry_policy": self._retry_policy(current.retry_policy),
+            "mcp_servers": servers if servers or self.mcp_config else None,
+            "skills": [extensions.read_skill(folder) for folder in self.skill or ()] or None,
+            "tools": extensions.read_tools(self.tools) if self.tools else None,
+            "delegation": self._delegation(current.delegation),
+            "env": pairs(self.env, "--env") or None,
+            "secrets": {name: _secret(name) for name in self.secret or ()} or None,
+            "labels": pairs(self.label, "--label") or None,
+        }
+        return {name: value for name, value in given.items() if value is not None}
+
+    def _delegation(self, current: pb.Delegation) -> pb.Delegation | None:
+        if not self.delegate:
+            return None
+        delegation = pb.Delegation()
+        delegation.CopyFrom(current)
+        delegation.profiles[:] = self.delegate
+        return delegation
+
+    def _retry_policy(self, current: pb.RetryPolicy) -> pb.RetryPolicy | None:
+        if self.retries is None and not self.fallback:
+            return None
+        policy = pb.RetryPolicy()
+        policy.CopyFrom(current)
+        policy.max_retries = policy.max_retries if self.retries is None else self.retries
+        if self.fallback:
+            del policy.fallbacks[:]
+        for agent, _, model in (text.partition(":") for text in self.fallback or ()):
+            policy.fallbacks.add(agent=agent, model=model)
+        return policy
+
+    def _policy(self, current: pb.PermissionPolicy) -> pb.PermissionPolicy | None:
+        if not (self.allow or self.deny or self.otherwise or self.answer_within):
+            return None
+        policy = pb.PermissionPolicy()
+        policy.CopyFrom(current)
+        if self.allow or self.deny:
+            # New --allow rules must not quietly drop the session's --deny rules.
+            kept = [rule for rule in current.rules if rule.action != policy.ALLOW]
+            denied = [_rule(text, "deny") for text in self.deny] if self.deny else kept
+            kept = [rule for rule in current.rules if rule.action == policy.ALLOW]
+            allowed = [_rule(text, "allow") for text in self.allow] if self.allow else kept
+            del policy.rules[:]
+            policy.rules.extend(denied + allowed)
+        if self.otherwise:
+            policy.default_action = pb.PermissionPolicy.Action.Value(self.otherwise.upper())
+        if self.answer_within:
+            policy.timeout.FromTimedelta(duration(self.answer_within, "--answer-within"))
+        return policy
+
+
+@dataclass(frozen=True)
+class BudgetOptions:
+    max_cost: Annotated[float | None, Option(metavar="USD", help="Stop past this cost.")] = None
+    max_tokens: Annotated[int | None, Option(metavar="N", help="Stop past this many tokens.")] = None
+    max_tool_calls: Annotated[int | None, Option(metavar="N", help="Stop past this many tool calls.")] = None
+    max_time: Annotated[str | None, _text("DURATION", "Stop past this working time, such as 10m.")] = None
+
+    def budget(self, current: pb.Budget) -> pb.Budget | None:
+        if max(abs(self.max_tokens or 0), abs(self.max_tool_calls or 0)) > _MAX_COUNT:
+            raise BadParameter("the budget is too large. Leave it out for no bound.")
+        given = pb.Budget(
+            max_cost_usd=self.max_cost, max_tokens=self.max_tokens, max_tool_calls=self.max_tool_calls
+        )
+        if self.max_time:
+            given.max_working_time.FromTimedelta(duration(self.max_time, "--max-time"))
+        if not given.ListFields():
+            return None
+        for field, value in current.ListFields():
+            if not given.HasField(field.name):  # type: ignore[arg-type]
+                given.MergeFrom(pb.Budget(**{field.name: value}))
+        return given
+
+
+def _rule(text: str, action: str) -> pb.PermissionRule:
+    """KIND or KIND:PATTERN, where the kind is a category, `tool` or `path`."""
+    kind, colon, pattern = text.partition(":")
+    kind, kinds = kind.strip().lower(), [*_CATEGORIES, "path", "tool"]
+    if kind not in kinds:
+        hint = f"{text!r} is not KIND or KIND:PATTERN, such as 'command:git status*'. {suggest(kind, kinds)}"
+        raise BadParameter(hint, param_hint=f"--{action}")
+    if not pattern.strip() and (colon or kind not in _CATEGORIES):
+        raise BadParameter(f"{text!r} has no pattern. Write {kind}:PATTERN.", param_hint=f"--{action}")
+    fields: dict[str, Any] = {_PATTERN_FIELDS.get(kind, "tool"): pattern.strip(), "action": action.upper()}
+    return pb.PermissionRule(category=_CATEGORIES.get(kind, pb.ToolCall.CATEGORY_UNSPECIFIED), **fields)
+
+
+def _secret(name: str) -> str:
+    if "=" in name:
+        raise BadParameter(
+            "give a variable's name only: other users can read a command line.", param_hint="--secret"
+        )
+    if name not in os.environ:
+        raise BadParameter(f"the variable {name} is not set. Export it first.", param_hint="--secret")
+    return os.environ[name]

@@ -1,0 +1,96 @@
+"""Reads files that people write, and names the file, the key and the cause of any mistake."""
+
+import codecs
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from sandlot_server.config.schema import Config
+from sandlot_server.errors import InvalidArgument, suggest
+
+T = TypeVar("T")
+
+
+def load_config(path: Path | None) -> Config:
+    if path is None:
+        return Config()
+    try:
+        data = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise _mistake(path, f"this is not valid TOML: {error}") from None
+    return convert(data, Config, path)
+
+
+def read_text(path: Path) -> str:
+    """The text of a file as editors save it: UTF-8 or UTF-16, with any BOM and any line ending."""
+    try:
+        data = path.read_bytes()
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except OSError as error:
+        raise _mistake(path, f"cannot read it: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise _mistake(path, f"line {line} is not UTF-8. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def spelt_as(key: object, known: Iterable[str]) -> str | None:
+    """The known name that a key stands for, whatever its letter case, dashes and underscores."""
+    letters = re.sub("[-_ ]", "", str(key).lower())
+    return next((name for name in known if name.replace("_", "").lower() == letters), None)
+
+
+def convert(data: object, schema: type[T], path: Path) -> T:
+    """Checks what was parsed from `path` against a msgspec schema."""
+
+    def to_path(_: type, value: object) -> Path:
+        if not isinstance(value, str):
+            raise TypeError("Expected a path")
+        return path.absolute().parent / Path(value).expanduser()
+
+    def check(value: Any, expected: inspect.Type, where: str) -> Any:
+        """Folds the spelling of keys, and refuses those the schema lacks."""
+        match expected, value:
+            case inspect.UnionType(types=types), _:
+                return check(value, types[0], where)
+            case inspect.DictType(value_type=inner), dict():
+                return {key: check(item, inner, f"{where}{key}.") for key, item in value.items()}
+            case inspect.VarTupleType(item_type=inner) | inspect.ListType(item_type=inner), list():
+                return [check(item, inner, f"{where[:-1]}[{at}].") for at, item in enumerate(value)]
+            case inspect.LiteralType(values=values), str():
+                if value.lower() not in values:
+                    raise _mistake(path, f"{where[:-1]} is {value!r}. {suggest(value, values)}")
+                return value.lower()
+            case inspect.StructType(cls=cls, fields=fields), dict():
+                known = {field.encode_name: field.type for field in fields}
+                folded: dict[str, Any] = {}
+                for key, item in value.items():
+                    if (name := spelt_as(key, known)) is None:
+                        raise _mistake(path, f"unknown key {where}{key}. {suggest(str(key), known)}")
+                    if name in folded:
+                        raise _mistake(path, f"{where}{name} is given twice. Remove one.")
+                    folded[name] = check(item, known[name], f"{where}{name}.")
+                # Converted here, where the names of the enclosing tables are still known.
+                return build(folded, cls, where)
+        return value
+
+    def build(value: object, cls: type[Any], where: str) -> Any:
+        try:
+            return msgspec.convert(value, cls, dec_hook=to_path)
+        except msgspec.ValidationError as error:
+            cause, _, key = str(error).partition(" - at `$.")
+            place = (where + key.rstrip("`")).rstrip(".") or "the top level"
+            raise _mistake(path, f"{place}: {cause}.") from None
+
+    result: T = build(check(data, inspect.type_info(schema), ""), schema, "")
+    return result
+
+
+def _mistake(path: Path, cause: str) -> InvalidArgument:
+    return InvalidArgument("BAD_CONFIG", f"{path}: {cause}")

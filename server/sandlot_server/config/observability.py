@@ -1,0 +1,25 @@
+"""The keys under [telemetry] and [webhooks]."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Url = Annotated[str, Meta(pattern=r"^https?://[^\s/]+\S*$")]
+Positive = Annotated[float, Meta(gt=0)]
+WebhookType = Literal["turn.ended", "permission.requested", "question.asked"]
+
+
+class TelemetryConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    otlp_endpoint: Url | None = None
+    otlp_protocol: Literal["http/protobuf", "grpc"] = "http/protobuf"
+    prometheus: str = ""  # HOST:PORT
+    include_content: bool = False
+
+
+class WebhookConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    url: Url
+    secret_env: str
+    types: tuple[WebhookType, ...] = ("turn.ended", "permission.requested", "question.asked")
+    timeout_seconds: Positive = 15
+    max_backoff_seconds: Positive = 300
+    give_up_hours: Positive = 72

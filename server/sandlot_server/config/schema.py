@@ -1,0 +1,140 @@
+"""Every key of the config file. A `Path` is relative to the file, and may start with `~`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from sandlot_server.config.observability import TelemetryConfig, WebhookConfig
+
+MIB = 1 << 20
+
+Api = Literal["anthropic-messages", "openai-responses", "openai-chat", "gemini"]
+Count = Annotated[int, Meta(gt=0)]
+Size = Annotated[int, Meta(gt=0, le=900 * MIB)]  # a store takes no larger value
+Positive = Annotated[float, Meta(gt=0)]
+Dollars = Annotated[float, Meta(ge=0)]
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class LoopConfig(Section, frozen=True):
+    """How the builtin agent works."""
+
+    max_steps: Count = 100  # model calls in one turn
+    max_parallel_tools: Count = 8
+    model_attempts: Count = 3
+    context_tokens: Count = 100_000
+    compaction: Literal["summary", "window"] = "summary"
+    plugins: tuple[str, ...] = ()  # each as module:function
+
+
+class AgentConfig(Section, frozen=True):
+    protocol: str = ""  # for an agent that is not built in: "acp", or the id of an agent that it is like
+    command: tuple[str, ...] = ()  # used instead of installing one
+    version: str = ""  # installed instead of the pinned one
+    env: dict[str, str] = field(default_factory=dict)
+    use_login: bool = False  # sessions with no endpoint use the login of the server's user
+    state_paths: tuple[str, ...] = ()  # under HOME: where it keeps conversations, so that they can be forked
+    loop: LoopConfig | None = None
+
+
+class EndpointConfig(Section, frozen=True):
+    api: Api | None = None
+    base_url: str = ""
+    api_key_env: str = ""
+    model: str = ""
+    script: Path | None = None  # makes it a scripted model that follows this file
+
+
+class Price(Section, frozen=True):
+    """US dollars for a million tokens."""
+
+    input: Dollars
+    output: Dollars
+    cached_input: Dollars | None = None
+
+
+class Limits(Section, frozen=True):
+    max_request_bytes: Size = 32 * MIB
+    max_live_agents: Count = 64
+    max_queued_turns: Count = 100
+    max_watchers: Count = 4096
+    max_line_bytes: Size = 64 * MIB
+    max_archive_bytes: Count = 4096 * MIB
+    idle_seconds: Positive = 600
+    start_seconds: Positive = 120
+    stall_seconds: Positive = 900
+    cancel_seconds: Positive = 5
+    heartbeat_seconds: Positive = 15
+
+
+class Retention(Section, frozen=True):
+    max_age_days: Positive | None = None
+    max_bytes: Count | None = None
+    check_seconds: Positive = 60
+
+
+class StoreConfig(Section, frozen=True):
+    survive_power_loss: bool = False
+
+
+class ReplicasConfig(Section, frozen=True):
+    lease_seconds: Annotated[float, Meta(ge=1, le=3600)] = 20
+    drain_seconds: Annotated[float, Meta(ge=0)] = 300
+    ca_file: Path | None = None  # that signed the other replicas' certificates; the system's if unset
+
+
+class HttpConfig(Section, frozen=True):
+    allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+
+
+class TlsConfig(Section, frozen=True):
+    cert_file: Path
+    key_file: Path
+    client_ca_file: Path | None = None
+
+
+class CheckpointsConfig(Section, frozen=True):
+    enabled: bool = True
+    max_files: Count = 50_000
+    max_bytes: Count = 512 * MIB
+    max_seconds: Positive = 60
+
+
+class KubernetesConfig(Section, frozen=True):
+    kubeconfig: Path | None = None  # unset: the service account of the server's pod
+    namespace: str = "sandlot-sandboxes"
+    runtime_class: str = ""
+    storage_class: str = ""
+    volume_bytes: Count = 10240 * MIB
+
+
+class SandboxesConfig(Section, frozen=True):
+    default: str = "host"
+    allowed: tuple[str, ...] | None = None
+    workspace_roots: tuple[Path, ...] | None = None
+    images: dict[str, str] = field(default_factory=dict)  # by provider, for sandboxes that name none
+    remote_folder: Annotated[str, Meta(pattern=r"^(/[\w@+-][\w.@+-]*)+$")] = "/var/tmp/sandlot"  # inside them
+    lifetime_seconds: Count = 300  # how long a remote sandbox runs on after the server has died
+    kubernetes: KubernetesConfig = KubernetesConfig()
+
+
+class Config(Section, frozen=True):
+    agents: dict[str, AgentConfig] = field(default_factory=dict)
+    endpoints: dict[str, EndpointConfig] = field(default_factory=dict)
+    prices: dict[str, Price] = field(default_factory=dict)
+    profiles: dict[str, Any] = field(default_factory=dict)  # read into the API's messages, by config.messages
+    telemetry: TelemetryConfig | None = None
+    webhooks: dict[str, WebhookConfig] = field(default_factory=dict)
+    limits: Limits = Limits()
+    retention: Retention = Retention()
+    store: StoreConfig = StoreConfig()
+    replicas: ReplicasConfig = ReplicasConfig()
+    http: HttpConfig = HttpConfig()
+    tls: TlsConfig | None = None
+    sandboxes: SandboxesConfig = SandboxesConfig()
+    checkpoints: CheckpointsConfig = CheckpointsConfig()

@@ -1,0 +1,1 @@
+"""The HTTP front: fills in the Envoy config and supervises Envoy."""

@@ -1,0 +1,1 @@
+"""OpenTelemetry traces and metrics. Needs the `telemetry` extra."""

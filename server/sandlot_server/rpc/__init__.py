@@ -1,0 +1,1 @@
+"""The gRPC surface: authenticate, call the core, map the error."""

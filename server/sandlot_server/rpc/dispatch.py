@@ -1,0 +1,138 @@
+"""Wraps every method of a service alike: authenticate, authorize, call, and turn a failure into a status.
+
+A servicer's method takes the request and the Call. It returns the reply or, for a stream, is an async
+generator of replies; bytes are sent as they are.
+"""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import grpc
+import structlog
+from google.protobuf import message_factory
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
+from google.rpc import error_details_pb2, status_pb2
+
+from sandlot_server.errors import InvalidArgument, SandlotError, first_cause
+from sandlot_server.rpc.auth import Authenticator, Caller
+from sandlot_server.sessions.observers import Telemetry
+
+ERROR_DOMAIN = "sandlot.dev"
+_MAX_MESSAGE_BYTES = 1200  # a status travels twice in the trailers, which clients cap at 8 KiB
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+logger = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Call:
+    caller: Caller
+    metadata: dict[str, Any]
+
+
+def service_handler(
+    service: ServiceDescriptor,
+    servicer: object,
+    auth: Authenticator,
+    mask: Callable[[str], str],
+    telemetry: Telemetry,
+) -> grpc.GenericRpcHandler:
+    handlers = {
+        method.name: _Method(method, getattr(servicer, method.name), auth, mask, telemetry).handler()
+        for method in service.methods
+    }
+    return grpc.method_handlers_generic_handler(service.full_name, handlers)
+
+
+@dataclass(frozen=True)
+class _Method:
+    descriptor: MethodDescriptor
+    function: Callable[[Any, Call], Any]
+    auth: Authenticator
+    mask: Callable[[str], str]
+    telemetry: Telemetry
+
+    @cached_property
+    def _name(self) -> str:
+        return f"{self.descriptor.containing_service.full_name}/{self.descriptor.name}"
+
+    def handler(self) -> Any:
+        kinds = [
+            "stream" if streams else "unary"
+            for streams in (self.descriptor.client_streaming, self.descriptor.server_streaming)
+        ]
+        return getattr(grpc, f"{kinds[0]}_{kinds[1]}_rpc_method_handler")(self._handle)
+
+    def _parse(self, data: bytes) -> Message:
+        kind = self.descriptor.input_type
+        try:
+            return message_factory.GetMessageClass(kind).FromString(data)
+        except DecodeError:
+            raise InvalidArgument("MALFORMED_REQUEST", f"The request is not a {kind.full_name}.") from None
+
+    async def _parse_each(self, pieces: AsyncIterator[bytes]) -> AsyncIterator[Message]:
+        async for piece in pieces:
+            yield self._parse(piece)
+
+    async def _handle(self, sent: bytes | AsyncIterator[bytes], context: Context) -> bytes | None:
+        metadata = dict(tuple(context.invocation_metadata() or ()))
+        streaming = False
+        try:
+            with self.telemetry.call(self._name, metadata):
+                caller = self.auth.identify(str(metadata.get("authorization", "")))
+                request = self._parse(sent) if isinstance(sent, bytes) else self._parse_each(sent)
+                caller.authorize(self.descriptor, request if isinstance(request, Message) else None)
+                result = self.function(request, Call(caller, metadata))
+                if not self.descriptor.server_streaming:
+                    return _serialize(await result)
+                async with aclosing(result):
+                    async for reply in result:
+                        caller.check_expiry()
+                        if not await _write(context, _serialize(reply)):
+                            break
+                        streaming = True
+                return None
+        except Exception as error:
+            status = self._status(first_cause(error))
+        if streaming and "x-envoy-original-path" in metadata:
+            await _write(context, self._in_band(status))
+        trailers = (("grpc-status-details-bin", status.SerializeToString()),)
+        return await context.abort(_CODES[status.code], status.message, trailers)
+
+    def _status(self, error: BaseException) -> status_pb2.Status:
+        if not isinstance(error, SandlotError):
+            logger.error("a call failed", method=self.descriptor.name, exc_info=error)
+            error = SandlotError("INTERNAL", "The server failed; its log has the cause. Please report it.")
+        message = (
+            self.mask(error.message).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
+        )
+        status = status_pb2.Status(code=error.code, message=message)
+        status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=ERROR_DOMAIN))
+        return status
+
+    def _in_band(self, status: status_pb2.Status) -> bytes:
+        """Envoy hides the status of a transcoded stream that has begun."""
+        if "error" in self.descriptor.output_type.fields_by_name:
+            reply_type: Any = message_factory.GetMessageClass(self.descriptor.output_type)
+            return _serialize(reply_type(error=status))
+        # A download has no place for an error. A broken message makes Envoy cut it, so it cannot look whole.
+        return b"\xff"
+
+
+def _serialize(reply: Message | bytes) -> bytes:
+    return reply if isinstance(reply, bytes) else reply.SerializeToString()
+
+
+async def _write(context: Context, data: bytes) -> bool:
+    """False if the caller has left."""
+    try:
+        await context.write(data)
+    except (grpc.aio.BaseError, grpc.aio.InternalError):
+        return False
+    return True
