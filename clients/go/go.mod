@@ -1,0 +1,3 @@
+module sandlot.dev/go
+
+go 1.19

@@ -1,0 +1,35 @@
+/** The list of sessions. The API streams one session at a time, so this is polled. */
+
+import { PermissionDenied, pb } from "@sandlot/client";
+import { all, client } from "./connection";
+import { observable } from "./observable";
+
+const POLL_MS = 2000;
+export const NEWEST = 300;
+
+export const sessions = observable<pb.Session[] | undefined>(undefined);
+
+let asked = 0;
+
+export async function refreshSessions(): Promise<void> {
+  const mine = ++asked;
+  try {
+    const found = await all(client.sessions(), NEWEST);
+    if (found.length === NEWEST) {
+      // However old a session is, it is listed while it waits on a person.
+      const known = new Set(found.map((session) => session.id));
+      const waiting = await all(client.sessions({ state: pb.Session_State.WAITING }), NEWEST);
+      found.push(...waiting.filter((session) => !known.has(session.id)));
+    }
+    if (mine === asked) sessions.set(found);
+  } catch (error) {
+    if (error instanceof PermissionDenied) sessions.set([]); // the token is for one session
+  }
+}
+
+export async function pollSessions(): Promise<void> {
+  await refreshSessions();
+  setTimeout(pollSessions, POLL_MS);
+}
+
+export const titleOf = (session: pb.Session) => session.labels.title || session.id;

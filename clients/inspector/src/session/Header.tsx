@@ -1,0 +1,52 @@
+import { pb } from "@sandlot/client";
+import { Archive, ArrowLeftRight, FileDown, GitFork, Pause, Settings2, Trash2 } from "lucide-react";
+import { save } from "../parts/browser";
+import { Menu, PageHeader, StateDot } from "../parts/controls";
+import { usageParts, words } from "../parts/format";
+import { useAction } from "../parts/hooks";
+import { href } from "../route";
+import type { Live } from "../server/live";
+import { titleOf } from "../server/sessions";
+import { dialog } from "./SessionDialogs";
+
+const { MARKDOWN, ARCHIVE } = pb.ExportSessionRequest_Format;
+
+export function Header({ live: { info, session } }: { live: Live }) {
+  const [act] = useAction();
+  const download = (format: pb.ExportSessionRequest_Format, suffix: string) =>
+    act(async () => save(await session.export(format), `${info.id}.${suffix}`));
+  const origin = info.parentSessionId || info.forkedFrom;
+  const facts = [info.agent, info.model || info.endpoint, info.mode === pb.Session_Mode.PLAN && "plan mode"];
+  return (
+    <PageHeader>
+      <div className="heading">
+        <h1>{titleOf(info)}</h1>
+        <small>
+          {[...facts.filter(Boolean), ...usageParts(info.usage)].join(" · ")}
+          {origin && (
+            <>
+              {" · "}
+              <a href={href("sessions", origin)}>{info.parentSessionId ? "its parent" : "its original"}</a>
+            </>
+          )}
+        </small>
+      </div>
+      <span className="tag push" role="status" aria-label="State">
+        <StateDot session={info} />
+        {words(pb.Session_State[info.state])}
+      </span>
+      <Menu
+        label="Session actions"
+        items={[
+          ["Settings", Settings2, () => dialog.set({ kind: "settings" })],
+          ["Swap agent", ArrowLeftRight, () => dialog.set({ kind: "swap" })],
+          ["Fork", GitFork, () => dialog.set({ kind: "fork" })],
+          ["Suspend", Pause, () => act(() => session.suspend())],
+          ["Save as Markdown", FileDown, () => download(MARKDOWN, "md")],
+          ["Save as an archive", Archive, () => download(ARCHIVE, "archive")],
+          ["Delete", Trash2, () => dialog.set({ kind: "delete" })],
+        ]}
+      />
+    </PageHeader>
+  );
+}

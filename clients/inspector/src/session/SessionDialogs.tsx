@@ -1,0 +1,129 @@
+import { toJsonString } from "@bufbuild/protobuf";
+import { pb, type Settings } from "@sandlot/client";
+import { useEffect, useState } from "react";
+import { type AgentChoice, AgentFields } from "../parts/AgentFields";
+import { Code } from "../parts/Code";
+import { Dialog, Field } from "../parts/controls";
+import { firstLine } from "../parts/format";
+import { useLoaded } from "../parts/hooks";
+import { go } from "../route";
+import { all, client } from "../server/connection";
+import type { Live } from "../server/live";
+import { observable } from "../server/observable";
+import { refreshSessions, titleOf } from "../server/sessions";
+
+type Kind = "settings" | "swap" | "fork" | "rewind" | "delete";
+type Props = { live: Live; turnId?: string };
+
+const { ASK, ALLOW, DENY } = pb.PermissionPolicy_Action;
+
+/** Held outside the rows that open them, which are dropped when they scroll away. */
+export const dialog = observable<{ kind: Kind; turnId?: string } | undefined>(undefined);
+const close = () => dialog.set(undefined);
+
+export function SessionDialogs({ live }: { live: Live }) {
+  const open = dialog.useValue();
+  useEffect(() => close, []);
+  if (!open) return null;
+  const Shown = { settings: EditSettings, swap: Swap, fork: Fork, rewind: Rewind, delete: Delete }[open.kind];
+  return <Shown live={live} turnId={open.turnId} />;
+}
+
+function EditSettings({ live: { info, session } }: Props) {
+  const action = info.permissionPolicy?.defaultAction || ASK;
+  async function apply(form: FormData) {
+    const [title, defaultAction] = [String(form.get("title")).trim(), Number(form.get("action"))];
+    const { title: _, ...labels } = info.labels;
+    const changes: Settings = { labels: title ? { ...labels, title } : labels };
+    const { rules, timeout } = info.permissionPolicy ?? {};
+    if (defaultAction !== action) changes.permissionPolicy = { rules, timeout, defaultAction };
+    await session.update(changes);
+    refreshSessions();
+  }
+  return (
+    <Dialog title="Settings" onClose={close} confirm={["Save", apply]}>
+      <Field label="Title">
+        <input name="title" defaultValue={info.labels.title} placeholder={info.id} />
+      </Field>
+      <Field label="Permissions, where no rule applies">
+        <select name="action" defaultValue={action}>
+          <option value={ASK}>Ask me</option>
+          <option value={ALLOW}>Allow everything</option>
+          <option value={DENY}>Deny everything</option>
+        </select>
+      </Field>
+      <details>
+        <summary>All that is in effect</summary>
+        <Code text={toJsonString(pb.SessionSchema, info, { prettySpaces: 2 })} lines={200} />
+      </details>
+    </Dialog>
+  );
+}
+
+function Swap({ live: { info, session } }: Props) {
+  const { value: agents = [] } = useLoaded((signal) => all(client.agents({ signal })));
+  const [choice, setChoice] = useState<AgentChoice>({
+    agent: info.agent,
+    endpoint: info.endpoint,
+    model: info.model,
+  });
+  return (
+    <Dialog title="Swap agent" onClose={close} confirm={["Swap", () => session.update(choice)]}>
+      <p>A new agent keeps the workspace, and is handed the conversation as text.</p>
+      <AgentFields agents={agents} value={choice} onChange={setChoice} />
+    </Dialog>
+  );
+}
+
+function Fork({ live: { info, session }, turnId }: Props) {
+  async function fork(form: FormData) {
+    const copy = await session.fork({ turnId, copyWorkspace: form.has("copy") });
+    go("sessions", copy.id);
+    await copy.update({ labels: { ...copy.info.labels, title: `Fork of ${titleOf(info)}`.slice(0, 60) } });
+  }
+  return (
+    <Dialog title="Fork" onClose={close} confirm={["Fork", fork]}>
+      <p>
+        A new session gets the history and the agent’s memory up to the end of{" "}
+        {turnId ? "this" : "the latest"} turn.
+      </p>
+      <label className="check">
+        <input type="checkbox" name="copy" defaultChecked={!info.checkpointsOff} />
+        Give it its own copy of the files
+      </label>
+    </Dialog>
+  );
+}
+
+function Rewind({ live: { info, session, transcript }, turnId = "" }: Props) {
+  const rewind = (form: FormData) => session.rewind({ turnId, keepFiles: !form.has("files") });
+  return (
+    <Dialog title="Rewind" onClose={close} confirm={["Rewind", rewind]}>
+      <p>
+        The agent forgets “{firstLine(transcript.turns.get(turnId)?.prompt ?? "")}” and all that came after
+        it. You can undo this.
+      </p>
+      <label className="check">
+        <input type="checkbox" name="files" defaultChecked={!info.checkpointsOff} />
+        Put the files back as they were
+      </label>
+      {info.checkpointsOff && <small>{info.checkpointsOff}</small>}
+    </Dialog>
+  );
+}
+
+function Delete({ live: { info, session } }: Props) {
+  async function erase() {
+    await session.delete();
+    go("new");
+    refreshSessions();
+  }
+  return (
+    <Dialog title="Delete this session?" danger onClose={close} confirm={["Delete", erase]}>
+      <p>
+        This erases the history of “{titleOf(info)}”, and its workspace if Sandlot made it. A folder that you
+        chose is left as it is.
+      </p>
+    </Dialog>
+  );
+}

@@ -1,0 +1,219 @@
+/** Calls over one transport, with typed errors, retries and paging. */
+
+import {
+  type CallOptions,
+  Code,
+  ConnectError,
+  createClient,
+  type Interceptor,
+  type Client as Stub,
+  type Transport,
+} from "@connectrpc/connect";
+import { FailedPrecondition, InvalidArgument, type SandlotError } from "./errors.js";
+import * as pb from "./gen/index.js";
+import { Backoff, typed } from "./retry.js";
+
+const ATTEMPT_MS = 120_000;
+export const SILENCE_MS = 45_000; // three of the server's heartbeats
+
+export interface ConnectOptions {
+  address?: string;
+  token?: string;
+  /** How long a call is retried while the server is out of reach: 30 seconds unless set. */
+  retryForMs?: number;
+  /** A watch that hears nothing for this long, not even a heartbeat, connects anew: 45 seconds unless set. */
+  silenceMs?: number;
+  /** Connect interceptors, for tracing or logging. */
+  interceptors?: Interceptor[];
+}
+
+export interface Abortable {
+  /** Stops waiting, and throws the signal's reason. What the server has accepted goes on. */
+  signal?: AbortSignal;
+}
+
+export interface Watching extends Abortable {
+  /** Is told the error whenever the stream breaks, and `undefined` whenever it is up. */
+  onConnection?: (lost: SandlotError | undefined) => void;
+}
+
+type Unary<Request, Reply> = (request: Request, options: CallOptions) => Promise<Reply>;
+type Streaming<Request, Reply> = (request: Request, options: CallOptions) => AsyncIterable<Reply>;
+
+export function interceptors({ token = "", interceptors = [] }: ConnectOptions): Interceptor[] {
+  const bearer = token.trim();
+  if (!/^[ -~]*$/.test(bearer)) {
+    throw new InvalidArgument("BAD_TOKEN", "The token is not one line of ASCII. Check how it was copied.");
+  }
+  const authorize: Interceptor = (next) => (request) => {
+    if (bearer) request.header.set("authorization", `Bearer ${bearer}`);
+    return next(request);
+  };
+  return [...interceptors, authorize];
+}
+
+export class Calls {
+  /** The generated stubs, with the token. */
+  readonly agents: Stub<typeof pb.AgentService>;
+  readonly sandboxes: Stub<typeof pb.SandboxService>;
+  readonly retryForMs: number;
+  readonly #silenceMs: number;
+  readonly #open = new Set<AbortController>();
+  readonly #disconnect: (() => void) | undefined;
+  #closed: SandlotError | undefined;
+
+  constructor(
+    transport: Transport,
+    readonly address: string,
+    options: ConnectOptions,
+    disconnect?: () => void,
+  ) {
+    this.agents = createClient(pb.AgentService, transport);
+    this.sandboxes = createClient(pb.SandboxService, transport);
+    this.retryForMs = options.retryForMs ?? 30_000;
+    this.#silenceMs = options.silenceMs ?? SILENCE_MS;
+    this.#disconnect = disconnect;
+  }
+
+  close(): void {
+    this.#closed = new FailedPrecondition("CLIENT_CLOSED", "The client is closed. Connect again.");
+    for (const call of this.#open) call.abort(this.#closed);
+    this.#disconnect?.();
+  }
+
+  /** Repeats `attempt`, which must be safe to repeat, while the server is out of reach. */
+  async retrying<Reply>(
+    attempt: (signal: AbortSignal) => Promise<Reply>,
+    options: Abortable = {},
+    backoff = new Backoff(this.retryForMs),
+  ): Promise<Reply> {
+    const call = this.#begin(options.signal);
+    try {
+      while (true) {
+        call.signal.throwIfAborted();
+        try {
+          return await attempt(call.signal);
+        } catch (failure) {
+          call.signal.throwIfAborted();
+          await backoff.pauseAfter(typed(failure, this.address), call.signal);
+        }
+      }
+    } finally {
+      call.end();
+    }
+  }
+
+  unary<Request, Reply>(
+    method: Unary<Request, Reply>,
+    request: NoInfer<Request>,
+    options?: Abortable,
+    backoff?: Backoff,
+  ): Promise<Reply> {
+    return this.retrying((signal) => method(request, { signal, timeoutMs: ATTEMPT_MS }), options, backoff);
+  }
+
+  /** What `pick` takes from each page, fetched as it is read. */
+  async *list<Request, Page extends { nextPageToken: string }, Resource>(
+    method: Unary<Request, Page>,
+    request: NoInfer<Request>,
+    pick: (page: Page) => Resource[],
+    options?: Abortable,
+  ): AsyncGenerator<Resource> {
+    let pageToken = "";
+    do {
+      const page = await this.unary(method, { ...request, pageToken }, options);
+      yield* pick(page);
+      pageToken = page.nextPageToken;
+    } while (pageToken);
+  }
+
+  /** A stream that is opened again if it breaks. The caller keeps the cursor in `request` up to date. */
+  async *resuming<Request, Reply>(
+    method: Streaming<Request, Reply>,
+    request: NoInfer<Request>,
+    { signal, onConnection, heartbeats }: Watching & { heartbeats?: boolean } = {},
+  ): AsyncGenerator<Reply> {
+    const call = this.#begin(signal);
+    let backoff = new Backoff(this.retryForMs);
+    try {
+      while (true) {
+        call.signal.throwIfAborted();
+        let up = false;
+        try {
+          for await (const reply of this.#stream(method, request, call.signal, heartbeats)) {
+            if (!up) {
+              up = true;
+              backoff = new Backoff(this.retryForMs);
+              onConnection?.(undefined);
+            }
+            yield reply;
+          }
+          return;
+        } catch (failure) {
+          call.signal.throwIfAborted();
+          const error = typed(failure, this.address);
+          onConnection?.(error);
+          await backoff.pauseAfter(error, call.signal);
+        }
+      }
+    } finally {
+      call.end();
+    }
+  }
+
+  /** A whole stream of `HttpBody`, with its media type. */
+  download<Request>(
+    method: Streaming<Request, { data: Uint8Array; contentType: string }>,
+    request: NoInfer<Request>,
+    options?: Abortable,
+  ): Promise<Blob> {
+    return this.retrying(async (signal) => {
+      const pieces: BlobPart[] = [];
+      let type = "";
+      for await (const body of this.#stream(method, request, signal)) {
+        pieces.push(body.data as Uint8Array<ArrayBuffer>);
+        type ||= body.contentType;
+      }
+      return new Blob(pieces, { type });
+    }, options);
+  }
+
+  /** One attempt. Connect leaves a stream open when its reader leaves, so it is always aborted. */
+  async *#stream<Request, Reply>(
+    method: Streaming<Request, Reply>,
+    request: Request,
+    signal: AbortSignal,
+    heartbeats = false,
+  ): AsyncGenerator<Reply> {
+    const attempt = this.#begin(signal);
+    const silent = () => attempt.abort(new ConnectError("it sends no heartbeats", Code.Unavailable));
+    const listen = () => (heartbeats ? setTimeout(silent, this.#silenceMs) : undefined);
+    let timer = listen();
+    try {
+      for await (const reply of method(request, { signal: attempt.signal })) {
+        clearTimeout(timer); // a slow reader is not a silent server
+        yield reply;
+        timer = listen();
+      }
+    } finally {
+      clearTimeout(timer);
+      attempt.abort();
+      attempt.end();
+    }
+  }
+
+  /** A controller that follows `signal` and `close`. */
+  #begin(signal: AbortSignal | undefined): AbortController & { end(): void } {
+    const call = new AbortController();
+    const follow = () => call.abort(signal?.reason);
+    if (this.#closed) call.abort(this.#closed);
+    if (signal?.aborted) follow();
+    signal?.addEventListener("abort", follow);
+    this.#open.add(call);
+    const end = () => {
+      signal?.removeEventListener("abort", follow);
+      this.#open.delete(call);
+    };
+    return Object.assign(call, { end });
+  }
+}

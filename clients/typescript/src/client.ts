@@ -1,0 +1,75 @@
+/** A connection to a server, and the calls that concern no single session. */
+
+import type { Abortable, Calls } from "./calls.js";
+import * as pb from "./gen/index.js";
+import { type Fields, fieldNames, newId } from "./inputs.js";
+import { Session, type Settings, sessionFields } from "./session.js";
+import type { Tool } from "./tools.js";
+
+/** Made by `connect`. */
+export class Client {
+  readonly #stub: Calls["agents"];
+
+  /** `calls` reaches every RPC, with the same errors and retries: `calls.unary(calls.sandboxes.exec, {...})`. */
+  constructor(readonly calls: Calls) {
+    this.#stub = calls.agents;
+  }
+
+  /** Ends the calls that are open. The server's sessions and turns go on. */
+  close(): void {
+    this.calls.close();
+  }
+
+  agents(options?: Abortable): AsyncGenerator<pb.Agent> {
+    return this.calls.list(this.#stub.listAgents, {}, (page) => page.agents, options);
+  }
+
+  agent(agentId: string, options?: Abortable): Promise<pb.Agent> {
+    return this.calls.unary(this.#stub.getAgent, { agentId }, options);
+  }
+
+  /** Installs an agent now instead of on first use. */
+  async installAgent(
+    agentId: string,
+    options: Abortable & { onProgress?: (message: string) => void } = {},
+  ): Promise<pb.Agent> {
+    for await (const step of this.calls.resuming(this.#stub.installAgent, { agentId }, options)) {
+      if (step.message) options.onProgress?.(step.message);
+      if (step.agent) return step.agent;
+    }
+    return this.agent(agentId, options);
+  }
+
+  /** The models that an agent offers. The agent is started, and installed if need be. */
+  models(agentId: string, options: Abortable & { endpoint?: string } = {}): AsyncGenerator<pb.Model> {
+    const request = { agentId, endpoint: options.endpoint };
+    return this.calls.list(this.#stub.listModels, request, (page) => page.models, options);
+  }
+
+  async createSession(settings: Settings, options?: Abortable): Promise<Session> {
+    const session = sessionFields({ ...settings, id: settings.id || newId() });
+    const info = await this.calls.unary(this.#stub.createSession, { session }, options);
+    return new Session(this.calls, info, settings.tools);
+  }
+
+  /** A session that exists. Give its `tools` again if this process is to run them. */
+  async session(sessionId: string, options: Abortable & { tools?: Tool[] } = {}): Promise<Session> {
+    const info = await this.calls.unary(this.#stub.getSession, { sessionId }, options);
+    return new Session(this.calls, info, options.tools);
+  }
+
+  /** Newest first. */
+  sessions(
+    options: Abortable & { state?: pb.Session_State; labels?: Record<string, string> } = {},
+  ): AsyncGenerator<pb.Session> {
+    const labels = Object.entries(options.labels ?? {}).map((pair) => pair.join("="));
+    const request = { state: options.state, labels };
+    return this.calls.list(this.#stub.listSessions, request, (page) => page.sessions, options);
+  }
+
+  /** A token with fewer rights, to hand to a browser or another service. */
+  createToken(token: Fields<typeof pb.TokenSchema> = {}, options?: Abortable): Promise<pb.Token> {
+    fieldNames(pb.TokenSchema, token);
+    return this.calls.unary(this.#stub.createToken, { token }, options);
+  }
+}
