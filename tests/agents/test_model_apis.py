@@ -1,0 +1,41 @@
+"""The conformance suite uses the first model API of each agent. These are the others that it declares."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from sandlot_server.agents.catalog import BUILT_IN, Catalog
+from sandlot_server.models.scripted import CACHED_INPUT_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS
+from tests.support.driver import select
+
+CATALOG = Catalog({}, Path(), {})
+OTHERS = [(agent, api) for agent in BUILT_IN for api in CATALOG.get(agent).apis[1:]]
+GPT_4O_CALL_USD = (60 * 2.5 + 40 * 1.25 + 20 * 10) / 1e6  # at its list prices
+
+
+@pytest.fixture(scope="module")
+def model_url():
+    command = [sys.executable, "-u", "-m", "sandlot_server.models.scripted"]
+    with subprocess.Popen(command, env={}, stdout=subprocess.PIPE, text=True) as model:
+        yield model.stdout.readline().strip()
+        model.terminate()
+
+
+@pytest.mark.parametrize(("agent", "api"), OTHERS)
+@pytest.mark.slow
+def test_a_turn_with_a_tool_call(start_server, model_url, agent, api):
+    url = f"{model_url}/v1" if api.startswith("openai") else model_url
+    server = start_server(f'[endpoints.only]\napi = "{api}"\nbase_url = "{url}"\nmodel = "gpt-4o"\n')
+    session = server.session(agent, endpoint="only")
+    result = session.run("RUN echo $((6 * 7))", "ALLOW_ONCE")
+    assert result.outcome == "COMPLETED", result.turn.error
+    assert "42" in result.text
+    usage = result.turn.usage
+    counts = usage.input_tokens, usage.cached_input_tokens, usage.output_tokens
+    assert counts == (2 * INPUT_TOKENS, 2 * CACHED_INPUT_TOKENS, 2 * OUTPUT_TOKENS)
+    assert usage.cost_usd == pytest.approx(2 * GPT_4O_CALL_USD), (
+        "also where the agent does not know the model"
+    )
+    assert select(session.events(), "unmapped") == []

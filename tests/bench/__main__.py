@@ -1,0 +1,37 @@
+"""`make bench`: Sandlot against sandbox-agent, in one run. docs/performance.md has the method."""
+
+import argparse
+import asyncio
+import os
+import resource
+
+from tests.bench import peer, throughput
+from tests.bench.checkpoint import checkpoint
+from tests.bench.first_answer import first_answer
+from tests.bench.history import history
+from tests.bench.postgres import postgres
+from tests.bench.start_up import start_up
+
+ROWS = {
+    row.__name__: row
+    for row in (
+        *(throughput.burst, throughput.fan_out, throughput.many_sessions, throughput.latency),
+        *(first_answer, start_up, history, checkpoint, postgres),
+    )
+}
+
+
+async def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", choices=[[], *ROWS], help="all if none is named")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8192), most))  # for 1,000 connections
+    peer.install()
+    print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. Medians, with the range of the runs.")
+    for name in options.rows or ROWS:
+        await ROWS[name](options.repeats)
+
+
+asyncio.run(main())

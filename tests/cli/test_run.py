@@ -1,0 +1,133 @@
+"""`sandlot run`."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from google.protobuf.json_format import Parse
+
+from sandlot import v1 as pb
+from tests.support.box import Box
+from tests.support.server import FAKE_AGENTS, bare_environment, install
+
+RUN = "run", "--agent", "fake"
+
+
+def test_the_answer_goes_to_stdout_and_the_work_to_stderr(cli, work):
+    done = cli(*RUN, "--yes", "TODO\nWRITE a.txt hi\nRUN echo out; exit 3\nSAY \x1b[2Jdone")
+    assert done.out.endswith("\\x1b[2Jdone\n") and "\x1b" not in done.out + done.err
+    for shown in ("To do", "+hi", "│ out", "Changed: a.txt", "Completed"):
+        assert shown in done.err
+    assert (work / "a.txt").read_text().strip() == "hi"
+
+
+def test_json_is_one_event_a_line(cli):
+    events = [Parse(line, pb.Event()) for line in cli(*RUN, "--json", "SAY hi").out.splitlines()]
+    assert [event.sequence for event in events] == list(range(1, len(events) + 1))
+    assert events[-1].turn_ended.output_text == "hi"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "saying"),
+    [
+        (["FAIL 429 slow down"], 1, "Failed (rate limit)"),
+        (["DIE"], 1, "told to die"),
+        (["--max-tool-calls", "1", "RUN true\nRUN true\nHANG"], 1, "Limit reached"),
+        (["--agent", "fak", "hi"], 1, "Did you mean fake?"),
+        (["--cwd", "missing", "hi"], 1, "does not exist"),
+        (["--attach", "missing", "hi"], 1, "missing: No such file"),
+        (["--memory", "1G", "hi"], 1, "cannot enforce limits.memory_bytes"),
+        (["--token", "wrong", "hi"], 1, "token"),
+        (["--address", "unix:nobody", "hi"], 1, "sandlot serve"),
+        (["--allow", "comand:ls", "hi"], 2, "Did you mean command?"),
+        (["--max-time", "soon", "hi"], 2, "duration"),
+        (["--memory", "much", "hi"], 2, "512M"),
+        (["--secret", "UNSET", "hi"], 2, "UNSET is not set"),
+        (["--frobnicate"], 2, "--frobnicate"),
+    ],
+)
+def test_a_failure_has_its_exit_code_and_its_cause(cli, arguments, code, saying):
+    assert saying in cli(*RUN, *arguments, code=code).err
+
+
+def test_with_no_terminal_only_rules_and_yes_allow(cli):
+    denied = cli(*RUN, "PERMIT true")
+    assert (denied.out, "--yes" in denied.err) == ("denied\n", True)
+    assert cli(*RUN, "--allow", "command:true", "PERMIT true").out == "allowed\n"
+    assert cli(*RUN, "--yes", "--deny", "command", "PERMIT true").out == "denied\n"
+
+
+def test_a_named_session_is_continued_in_a_shared_sandbox(cli, server):
+    box = Box.create(server)
+    cli(*RUN, "--session", "mine", "--sandbox-id", box.id, "RUN touch apple")
+    assert "apple" in cli("run", "--session", "mine", "RECALL").out
+    assert box.exec("ls").stdout == "apple\n"
+    assert "cannot change" in cli("run", "--session", "mine", "--allow-host", "a.test", "hi", code=2).err
+
+
+def test_structured_output_is_all_that_is_printed(cli):
+    assert json.loads(cli(*RUN, "--output-schema", '{"type": "array"}', "SAY [1]").out) == [1]
+
+
+def test_the_settings_reach_a_real_agent(cli, environ, work):
+    install("claude")
+    (work / "skill").mkdir()
+    (work / "skill/SKILL.md").write_bytes(
+        b"\xef\xbb\xbf---\r\ndescription: Peels quinces.\r\n---\r\nPeel.\r\n"
+    )
+    (work / "notes.txt").write_text("x")
+    mcp = Path(__file__).parents[1] / "conformance/agents/mcp_server.py"
+    environ["HIDDEN"] = "a secret value"
+    done = cli(
+        *("run", "-a", "claude", "--endpoint", "scripted", "-s", "real", "--model", "claude-opus-4-5"),
+        *("--effort", "low", "--system-prompt", "Be terse.", "--skill", "skill", "--attach", "notes.txt"),
+        *("--mcp", f"mine={sys.executable} {mcp}", "--env", "A=1", "--secret", "HIDDEN", "--yes"),
+        "RUN echo $A ${#HIDDEN} > env\nMODEL\nCONTEXT",
+    )
+    for sent in ("claude-opus-4-5", "low", "Be terse.", "Peels quinces.", "notes.txt", "mcp__mine__"):
+        assert sent in done.out
+    assert (work / "env").read_text() == "1 14\n"
+    assert "│ Do less." in cli("run", "-s", "real", "--mode", "plan", "--yes", "PLAN Do less.\nSAY ok").err
+
+
+def test_an_embedded_server_runs_a_prompt_from_stdin(spawn, tmp_path):
+    (tmp_path / "config.toml").write_text(FAKE_AGENTS)
+    process = spawn(*RUN, "--config", tmp_path / "config.toml", env=bare_environment(tmp_path))
+    out, err = process.communicate("\ufeffSAY é\r\n".encode())
+    assert (process.returncode, out.decode()) == (0, "é\n"), err
+    assert list((tmp_path / "home").iterdir()) == []
+
+
+def test_a_person_answers_at_a_terminal(at_terminal, server, work):
+    terminal = at_terminal(
+        *RUN, "-s", "asked", "PERMIT touch one\nPERMIT touch two\nASK multi\nPERMIT touch x"
+    )
+    assert "touch one" in terminal.expect("Allow?")
+    terminal.type("a bad idea\n")
+    terminal.expect("Allow?")
+    terminal.type("Y\n")
+    terminal.expect("Allow?")
+    terminal.type("n not that one\n")
+    terminal.expect("Enter declines")
+    terminal.type("1, 2\n")
+    terminal.expect("Allow?")
+    terminal.type("s\n")
+    terminal.expect("Cancelled")
+    assert terminal.process.wait() == 130
+    assert [file.name for file in work.iterdir()] == ["one"]
+    session = server.driver("asked")
+    assert session.call("ListPermissionRequests").permission_requests[1].message == "not that one"
+    assert len(session.call("ListQuestions").questions[0].answers[0].choices) == 2
+
+
+def test_ctrl_c_cancels_the_turn_and_an_answer_from_elsewhere_ends_the_asking(at_terminal, server):
+    terminal = at_terminal(*RUN, "-s", "asked", "PERMIT true\nPERMIT false")
+    terminal.expect("Allow?")
+    session = server.driver("asked")
+    session.resolve(session.wait_for("permission_requested"), "ALLOW_ONCE")
+    terminal.expect("Allow?")
+    terminal.type("\x03")
+    terminal.expect("Cancelled")
+    assert terminal.process.wait() == 130
+    assert session.call("ListTurns").turns[0].stop_reason == pb.Turn.CANCELLED

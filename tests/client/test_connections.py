@@ -1,0 +1,134 @@
+"""Errors, retries, and finding or starting a server."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+import anyio
+import psutil
+import pytest
+
+import sandlot
+from sandlot import aio
+from sandlot import v1 as pb
+from tests.support.sandboxes import Sleepers
+from tests.support.server import FAKE_AGENTS, bare_environment, until
+
+
+def test_errors_have_a_class_a_reason_and_a_remedy(client, connect, server):
+    session = client.create_session("fake", id="taken")
+    reader = connect(server, token=client.create_token(read_only=True, ttl=timedelta(minutes=9)).secret)
+    small = connect(server, max_request_bytes=1000).session("taken")
+    nobody = connect(server, address=f"unix:{server.folder}/nobody", retry_for=0)
+    for attempt, kind, reason in [
+        (lambda: client.session("none"), sandlot.NotFound, "SESSION_NOT_FOUND"),
+        (lambda: client.create_session("fake", id="a b"), sandlot.InvalidArgument, "BAD_ID"),
+        (lambda: client.create_session("amp", id="taken"), sandlot.AlreadyExists, "SESSION_EXISTS"),
+        (lambda: connect(server, token="wrong").agent("fake"), sandlot.Unauthenticated, "BAD_TOKEN"),
+        (lambda: reader.session("taken").delete(), sandlot.PermissionDenied, "TOKEN_SCOPE"),
+        (lambda: small.run("x" * 2000), sandlot.ResourceExhausted, "REQUEST_TOO_LARGE"),
+        (lambda: nobody.agent("fake"), sandlot.Unavailable, "UNREACHABLE"),
+        (lambda: connect(server, address="nowhere"), sandlot.InvalidArgument, "BAD_ADDRESS"),
+        (lambda: client.import_session(b"junk"), sandlot.InvalidArgument, "BAD_ARCHIVE"),
+    ]:
+        with pytest.raises(kind) as caught:
+            attempt()
+        assert (caught.value.reason, bool(str(caught.value))) == (reason, True)
+    with pytest.raises(sandlot.OutOfRange):
+        next(session.watch(after=10_000))
+
+
+def test_a_watch_and_a_command_sit_out_a_killed_server(connect, start_server):
+    server = start_server()
+    session = connect(server, retry_for=120).create_session("fake")
+    run, watch, seen = session.run("SAY before\nHANG"), session.watch(), []
+    while not seen or not seen[-1].HasField("item_delta"):
+        seen.append(next(watch))
+    server.stop(9)
+    with ThreadPoolExecutor() as pool:
+        later = pool.submit(session.run, "SAY after", id="later")
+        server.start()
+        while seen[-1].turn_ended.id != "later":
+            seen.append(next(watch))
+    assert seen == list(session.events())[: len(seen)]
+    assert run.result().error.kind == pb.TurnError.SERVER_RESTART
+    assert later.result().result().output_text == "after"
+
+
+def test_with_no_arguments_it_finds_the_local_server_and_its_token(start_server, monkeypatch):
+    server = start_server(env={"SANDLOT_TOKEN": ""})
+    server.token = (server.data_dir / "token").read_text().strip()
+    server.stub = server.connect(server.token)
+    monkeypatch.setattr(os, "environ", {"SANDLOT_DATA_DIR": str(server.data_dir)})
+    with sandlot.connect() as client:
+        assert client.agent("fake").id == "fake"
+
+
+@pytest.fixture
+def private(tmp_path):
+    (tmp_path / "config.toml").write_text(FAKE_AGENTS)
+    return {"config": tmp_path / "config.toml", "env": bare_environment(tmp_path)}
+
+
+@pytest.mark.anyio
+async def test_cancelling_a_call_with_anyio_ends_it_and_nothing_else(server):
+    sleepers = Sleepers()
+    async with aio.connect(server.address, token=server.token) as client:
+        sandbox = await client.create_sandbox()
+
+        async def cancel_once_started(scope):
+            await sleepers.started()
+            scope.cancel()
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(cancel_once_started, tasks.cancel_scope)
+            await sandbox.exec(sleepers.line)
+        assert (await sandbox.exec("echo on")).stdout == "on\n"
+        until(lambda: not sleepers.alive())
+
+
+def test_an_embedded_server_keeps_sessions_only_in_a_data_folder(private, tmp_path):
+    before = set(psutil.Process().children())
+    with sandlot.embedded(data_dir=tmp_path / "data", **private) as client:
+        client.create_session("fake", id="kept").run("SAY apple").result()
+
+    async def again():
+        async def allow(_):
+            return True
+
+        async with aio.embedded(data_dir=tmp_path / "data", **private) as client:
+            run = await (await client.session("kept")).run("PERMIT true\nRECALL", on_permission=allow)
+            return (await run.result()).output_text
+
+    said = anyio.run(again)
+    assert "allowed" in said and "apple" in said
+    assert set(psutil.Process().children()) <= before
+
+
+def test_an_embedded_server_that_cannot_start_says_why(private):
+    private["config"].write_text("[limits]\nidle_second = 1\n")
+    with pytest.raises(sandlot.ServerStartError, match="idle_second"), sandlot.embedded(**private):
+        pass
+
+
+def test_an_embedded_server_leaves_a_replicas_variables_behind(private):
+    private["env"] |= {"SANDLOT_STORE": "postgresql://127.0.0.1:1/none", "SANDLOT_ADVERTISE": "127.0.0.1:1"}
+    with sandlot.embedded(**private) as client:
+        assert list(client.sessions()) == []
+
+
+def test_an_embedded_server_dies_with_its_program_and_leaves_no_files(private, tmp_path):
+    program = "import sandlot\nwith sandlot.embedded() as client: print(client.address); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-uc", program], env=private["env"], **pipes) as parent:
+        folder = Path(parent.stdout.readline().strip().removeprefix("unix:")).parent
+        [server] = psutil.Process(parent.pid).children()
+        assert folder.exists()
+        parent.kill()
+    until(lambda: not folder.exists())
+    with suppress(psutil.NoSuchProcess):
+        until(lambda: server.status() == psutil.STATUS_ZOMBIE)

@@ -1,0 +1,83 @@
+"""Lists the names that programs may rely on, other than the protos' and the routes.
+
+After adding one: python -m tests.compatibility.surface > tests/compatibility/surface.txt
+"""
+
+import contextlib
+import importlib
+import inspect
+import io
+import re
+from pathlib import Path
+
+import msgspec.inspect
+import typer
+
+import sandlot
+import sandlot.aio
+import sandlot_server
+from sandlot import SandlotError
+from sandlot_server.cli.main import COMMANDS
+from sandlot_server.cli.serve import flags
+from sandlot_server.config import Config
+
+
+def commands():
+    with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
+        flags.parse(["--help"])
+    yield from (
+        f"sandlot serve {flag}" for flag in re.findall(r"--[a-z][a-z-]+[a-z]\b(?!-)", text.getvalue())
+    )
+    for name, (module, attribute, _) in COMMANDS.items():
+        if name != "serve":
+            target = getattr(importlib.import_module(f"sandlot_server.cli.{module}"), attribute)
+            app = typer.Typer()
+            app.callback()(lambda: None)
+            app.add_typer(target, name=name) if isinstance(target, typer.Typer) else app.command(name)(target)
+            yield from _command(f"sandlot {name}", typer.main.get_command(app).commands[name])
+
+
+def _command(path, command):
+    yield path
+    yield from (f"{path} {flag}" for each in command.params for flag in each.opts if flag.startswith("-"))
+    for name, child in getattr(command, "commands", {}).items():
+        yield from _command(f"{path} {name}", child)
+
+
+def config_keys(path, kind):
+    for inner in getattr(kind, "types", [kind]):
+        if isinstance(inner, msgspec.inspect.DictType):
+            yield from config_keys(f"{path}NAME.", inner.value_type)
+        for field in getattr(inner, "fields", ()):
+            yield f"config {path}{field.encode_name}"
+            yield from config_keys(f"{path}{field.encode_name}.", field.type)
+
+
+def python_names(path, value):
+    yield path
+    if inspect.isfunction(value):
+        yield from (f"{path}({name})" for name in inspect.signature(value).parameters if name != "self")
+    elif inspect.isclass(value) and not issubclass(value, Exception):
+        for name, member in vars(value).items():
+            if not name.startswith("_"):
+                yield from python_names(f"{path}.{name}", member)
+
+
+def reasons():
+    """The name in capitals that an error is made with, or that follows its class in a table."""
+    classes = "|".join(each.__name__ for each in (SandlotError, *SandlotError.__subclasses__()))
+    made = re.compile(rf'(?:\b(?:{classes})[(,]|super\(\).__init__\()\s*"([A-Z_]+)"')
+    for package in (sandlot, sandlot_server):
+        for source in Path(package.__file__).parent.rglob("*.py"):
+            yield from (f"reason {name}" for name in made.findall(source.read_text()))
+
+
+def surface():
+    names = {*commands(), *reasons(), *config_keys("", msgspec.inspect.type_info(Config))}
+    for name in sandlot.__all__:
+        names.update(python_names(f"sandlot.{name}", getattr(sandlot, name)))
+    return sorted(names | {f"sandlot.aio.{name}" for name in sandlot.aio.__all__})
+
+
+if __name__ == "__main__":
+    print(*surface(), sep="\n")

@@ -1,0 +1,1 @@
+"""One suite for every agent. `needs` and `lacks` choose its tests by the features that an agent declares."""

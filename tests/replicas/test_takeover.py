@@ -1,0 +1,241 @@
+"""What becomes of a session when its replica dies, stalls or drains."""
+
+import shutil
+import signal
+
+import psutil
+import pytest
+
+from sandlot import v1 as pb
+from tests.support.box import Box
+from tests.support.cluster import PORTABLE, is_serving
+from tests.support.driver import refused, select
+from tests.support.hosted import places
+from tests.support.server import until
+
+pytestmark = pytest.mark.system
+
+
+def hanging(session):
+    """A turn that has reached the agent, and the agent's process."""
+    agent = psutil.Process(int(session.ask("PID")))
+    turn = session.start("SAY waiting.\nHANG")
+    session.wait_for("item_delta", turn=turn)
+    return turn, agent
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def notices(session):
+    return [pb.Notice.Kind.Name(notice.kind) for notice in select(session.events(), "notice")]
+
+
+@pytest.mark.parametrize("lose_disk", [False, True])
+def test_claude_code_recalls_its_turns_after_a_takeover(cluster, lose_disk):
+    owner, heir = cluster.start(2)
+    session = heir.driver(owner.session("claude").id)
+    session.ask("SAY walnut")
+    session.ask("RUN echo kept > file")
+    cut = session.start("HANG")
+    session.wait_for("item_delta", turn=cut)
+    queued = session.start("RECALL")
+    owner.stop(signal.SIGKILL)
+    if lose_disk:
+        shutil.rmtree(owner.data_dir)
+    assert session.finish(cut).outcome == "FAILED SERVER_RESTART"
+    assert "SAY walnut" in session.finish(queued).text
+    assert notices(session) == ["WORKSPACE_LOST"] * lose_disk  # and no hand-over as text
+    assert Box.of(heir, session).exec("cat file").stdout == ("" if lose_disk else "kept\n")
+    assert session.get().cwd == str(Box.of(heir, session).folder)
+
+
+def test_a_paused_owner_is_fenced_and_stops_its_agent(cluster):
+    owner, heir = cluster.start(2)
+    session = heir.driver(owner.session().id)
+    cut, agent = hanging(session)
+    flooding = heir.driver(owner.session().id)
+    flooding.wait_for("item_delta", turn=(flood := flooding.start("PACE 1000000 100")))
+    cluster.pause(owner)
+    with refused("UNAVAILABLE", "REPLICA_UNAVAILABLE"):
+        session.start("SAY late", id="retried")
+    assert session.finish(cut).outcome == flooding.finish(flood).outcome == "FAILED SERVER_RESTART"
+    assert session.ask("SAY late", id="retried") == "late"
+    new_agent, before = session.ask("PID"), flooding.events()
+
+    owner.process.send_signal(signal.SIGCONT)
+    until(lambda: "a member again" in owner.log and is_serving(owner.address))
+    assert has_ended(agent)
+    assert owner.driver(flooding.id).events() == before
+    assert owner.driver(session.id).ask("PID") == new_agent
+
+
+def test_a_remote_sandbox_keeps_its_files_and_its_former_owner_leaves_it_alone(cluster, stand_ins):
+    with places.pointed_at(stand_ins("e2b")) as cloud:
+        config = f'[sandboxes]\ndefault = "e2b"\nremote_folder = "{cloud.config["remote_folder"]}"'
+        owner, heir = cluster.start(2, config, env=cloud.environ)
+        session = heir.driver(owner.session().id)
+        session.ask("RUN echo kept > file")
+        cut, agent = hanging(session)
+        cluster.pause(owner)
+        assert session.finish(cut).outcome == "FAILED SERVER_RESTART"
+        until(lambda: has_ended(agent))  # though its owner is still paused
+        new_agent = session.ask("PID")
+        assert "RUN echo kept" in session.ask("RECALL")
+
+        owner.process.send_signal(signal.SIGCONT)
+        until(lambda: "a member again" in owner.log)
+        assert owner.stop() == 0
+        assert (session.ask("PID"), Box.of(heir, session).read("file")) == (new_agent, b"kept\n")
+        assert set(notices(session)) <= {"WARNING"}  # that it has no endpoint
+        session.call("DeleteSession")
+        assert (cloud.boxes, cluster.sql("SELECT count(*) FROM records")) == ({}, "0")
+
+
+def test_a_replica_that_loses_the_database_stops_its_agents_and_comes_back(cluster, postgres):
+    [server] = cluster.start(1, lease_seconds=3)
+    cut, agent = hanging(session := server.session())
+    postgres.stop()
+    try:
+        until(lambda: has_ended(agent) and not is_serving(server.address))
+        assert is_serving(server.address, "liveness")
+        with refused("UNAVAILABLE", "STORE_UNAVAILABLE"):
+            session.get()
+    finally:
+        postgres.start()
+    assert session.finish(cut).outcome == "FAILED SERVER_RESTART"
+    assert "PID" in session.ask("RECALL")
+    assert notices(session) == []
+
+
+@pytest.mark.parametrize("agent", ["fake", "claude"])
+def test_a_replica_with_an_older_home_does_not_use_it(cluster, agent):
+    first, second = cluster.start(2)
+    session_id = first.session(agent).id
+    first.driver(session_id).ask("SAY walnut")
+    assert first.stop() == 0
+    second.driver(session_id).ask("SAY pecan")
+    first.start()
+    assert second.stop() == 0
+    memory = first.driver(session_id).ask("RECALL")
+    if agent == "fake":  # which declares no state, so that its older HOME must not pass for its memory
+        assert notices(first.driver(session_id)) == ["CONTEXT_LOST"] * 2
+    else:
+        assert "SAY walnut" in memory and "SAY pecan" in memory
+        assert notices(first.driver(session_id)) == []
+
+
+def test_a_session_that_has_not_run_elsewhere_goes_back_to_its_replica(cluster):
+    home, other = cluster.start(2)
+    session = other.driver(home.session().id)
+    cut, _ = hanging(session)
+    home.stop(signal.SIGKILL)
+    assert session.finish(cut).outcome == "FAILED SERVER_RESTART"
+    home.start()
+    until(lambda: cluster.owner(session.id) is not other)
+    session.ask("SAY home")
+    assert cluster.owner(session.id) is home
+
+
+def test_a_restarted_replica_does_not_wait_for_its_own_leases(cluster):
+    owner, other = cluster.start(2, lease_seconds=3600)
+    cut, _ = hanging(session := other.driver(owner.session().id))
+    owner.restart()
+    assert session.finish(cut).outcome == "FAILED SERVER_RESTART"
+    assert session.ask("SAY back") == "back"
+
+
+def test_a_folder_that_the_heir_lacks_fails_the_turn_and_says_so(cluster, tmp_path):
+    owner, heir = cluster.start(2)
+    (folder := tmp_path / "project").mkdir()
+    session = heir.driver(owner.session(PORTABLE, cwd=folder).id)
+    session.ask("SAY walnut")
+    owner.stop()
+    folder.rename(tmp_path / "away")
+    assert "out of this replica's reach" in session.run("SAY no").turn.error.message
+    (tmp_path / "away").rename(folder)
+    assert "SAY walnut" in session.ask("RECALL")
+
+
+def test_an_older_copy_at_the_same_path_is_not_taken_for_the_workspace(cluster):
+    """As in containers, each of which has a volume of its own at that path."""
+    [server] = cluster.start(1)
+    session = server.session(PORTABLE)
+    session.ask("RUN echo first > file")
+    for losses, (put_away, brought_back) in enumerate([("first", None), ("second", "first")], 1):
+        server.stop()
+        server.data_dir.rename(server.folder / put_away)
+        if brought_back:
+            (server.folder / brought_back).rename(server.data_dir)
+        server.start()
+        for _ in range(2):
+            assert "RUN echo first" in session.ask("RECALL")
+        assert notices(session) == ["WORKSPACE_LOST"] * losses
+
+
+def test_a_rewind_to_a_checkpoint_on_another_replica_is_refused_and_changes_nothing(cluster, tmp_path):
+    owner, heir = cluster.start(2)
+    session = heir.driver(owner.session(PORTABLE, cwd=tmp_path).id)
+    (tmp_path / "file").write_text("only the first replica has seen this")
+    before = session.run("RUN echo one > file").turn
+    owner.stop()
+    after = session.run("RUN echo two > file").turn
+    with refused("FAILED_PRECONDITION", "NO_CHECKPOINT", "another replica"):
+        session.call("RewindSession", turn_id=before.id)
+    assert (tmp_path / "file").read_text() == "two\n"
+    session.call("RewindSession", turn_id=after.id)
+    assert (tmp_path / "file").read_text() == "one\n"
+
+
+def test_a_replica_erases_what_it_has_of_a_session_deleted_while_it_was_away(cluster):
+    owner, other = cluster.start(2)
+    session = other.driver(owner.session().id)
+    session.ask("SAY hello")
+    folder = Box.of(owner, session).folder.parent
+    owner.stop()
+    session.call("DeleteSession")
+    assert folder.exists()
+    owner.start()
+    until(lambda: not folder.exists() and cluster.sql("SELECT count(*) FROM records") == "0")
+
+
+def test_a_draining_replica_finishes_its_turns_and_hands_over(cluster):
+    owner, heir = cluster.start(2, drain_seconds=3600)
+    busy, idle = (heir.driver(owner.session(PORTABLE).id) for _ in range(2))
+    idle.ask("SAY walnut")
+    request = busy.wait_for("permission_requested", turn=(running := busy.start("PERMIT true")))
+    owner.process.terminate()
+    until(lambda: not is_serving(owner.address) and cluster.owner(idle.id) is not owner)
+    assert is_serving(owner.address, "liveness")
+    assert "SAY walnut" in owner.driver(idle.id).ask("RECALL")
+    assert cluster.owner(owner.session().id) is cluster.owner(idle.id) is heir
+
+    queued = busy.start("RECALL")
+    busy.resolve(request, "ALLOW_ONCE")
+    assert busy.finish(running).text == "allowed"
+    assert owner.process.wait(120) == 0
+    assert "PERMIT true" in busy.finish(queued).text
+    assert cluster.owner(busy.id) is heir
+
+
+@pytest.mark.parametrize("ended_by", ["the grace period", "a second signal"])
+def test_a_drain_does_not_last_for_ever(cluster, ended_by):
+    [owner] = cluster.start(1, drain_seconds=0.5 if ended_by == "the grace period" else 3600)
+    cut, agent = hanging(session := owner.session())
+    stream = session.watch(turn_id=cut.id)
+    next(stream)
+    owner.process.terminate()
+    if ended_by == "a second signal":
+        until(lambda: not is_serving(owner.address))
+        with refused("UNAVAILABLE", "SHUTTING_DOWN"):
+            owner.session()
+        owner.process.terminate()
+    assert list(stream)[-1].turn_ended.error.kind == pb.TurnError.SERVER_RESTART
+    assert owner.process.wait(120) == 0
+    assert has_ended(agent)
+    assert cluster.sql("SELECT count(*) FROM replicas") == "0"
+    owner.start()

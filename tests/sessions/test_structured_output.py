@@ -1,0 +1,74 @@
+import json
+
+import pytest
+
+from sandlot_server.sessions.turns.structured_output import Mismatch, extract
+from tests.support.driver import refused
+
+SCHEMA = json.dumps({"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]})
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        ' {"n": 1}\n',
+        'Here it is: {"n": 1}. Anything else?',
+        'Not {this}, but:\n```json\n{"n": 1}\n```',
+        '```\n{"n": 0}\n```\nSorry:\r\n```JSON\r\n{"n": 1}\r\n```',
+    ],
+)
+def test_the_value_is_found_in_prose_and_fences(message):
+    assert extract(message, SCHEMA) == '{"n": 1}'
+
+
+@pytest.mark.parametrize(
+    ("message", "mistake"),
+    [
+        ("", "no JSON"),
+        ('{"n": NaN}', "no JSON"),
+        ('{"n": "1"}', r"at \$.n, '1' is not"),
+        ("[" * 9999, "no JSON"),
+    ],
+    ids=["empty", "NaN", "wrong type", "deep"],
+)
+def test_a_mismatch_says_what_is_wrong(message, mistake):
+    with pytest.raises(Mismatch, match=mistake):
+        extract(message, SCHEMA)
+
+
+def test_the_agent_is_shown_the_schema_for_that_turn_only(server):
+    session = server.session()
+    result = session.run('SAY Sure: {"n": 1}', output_schema_json=SCHEMA)
+    assert (result.outcome, result.turn.output_json) == ("COMPLETED", '{"n": 1}')
+    assert [item.user_message.text for item in result.items("user_message")] == [result.turn.prompt]
+    assert SCHEMA in session.ask("RECALL")
+    assert session.ask("ECHO") == "ECHO"
+
+
+@pytest.mark.parametrize(("retries", "corrections"), [(None, 2), (0, 0), (3, 3)])
+def test_corrections_are_bounded(server, retries, corrections):
+    result = server.session().run('SAY {"n": "x"}', output_schema_json=SCHEMA, max_output_retries=retries)
+    assert (result.outcome, result.turn.output_json) == ("FAILED INVALID_OUTPUT", "")
+    asked = [item.user_message.text for item in result.items("user_message") if item.user_message.generated]
+    assert len(asked) == corrections
+    assert "$.n" in [*asked, result.turn.error.message][0]
+
+
+def test_a_turn_that_fails_has_no_value_and_is_not_corrected(server):
+    result = server.session().run('SAY {"n": 1}\nFAIL 500', output_schema_json=SCHEMA)
+    assert (result.outcome, result.turn.output_json) == ("FAILED PROVIDER", "")
+    assert len(result.items("user_message")) == 1
+
+
+@pytest.mark.parametrize(
+    "schema",
+    ["{", "[]", '{"type": "whole"}', '{"$ref": "#/absent"}', '{"$ref": "http://127.0.0.1:1/schema"}'],
+)
+def test_an_unusable_schema_is_refused_at_once(server, schema):
+    with refused("INVALID_ARGUMENT", "BAD_SCHEMA"):
+        server.session().start("SAY 1", output_schema_json=schema)
+
+
+def test_too_many_retries_are_refused(server):
+    with refused("INVALID_ARGUMENT", "BAD_SETTING", saying="0 to 10"):
+        server.session().start("SAY 1", output_schema_json=SCHEMA, max_output_retries=11)
