@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from sandlot import v1 as pb
-from sandlot_server.errors import FailedPrecondition
+from sandlot_server.errors import InvalidArgument, PermissionDenied
 from sandlot_server.sandboxes.contract import Command, TerminalSize
 from sandlot_server.sandboxes.one_shot import run_command
 from tests.support.sandboxes import drain, read_until, run, shell, workspaces_in
@@ -100,10 +100,10 @@ async def test_output_is_capped_and_a_missing_program_is_named(sandbox):
 
 
 async def test_what_it_lacks_is_refused(workspaces, sandbox, tmp_path):
-    with pytest.raises(FailedPrecondition, match="no terminals"):
+    with pytest.raises(InvalidArgument, match="no terminals"):
         await sandbox.spawn(shell("true", terminal=TerminalSize(24, 80)))
     around = await workspaces.create(pb.Sandbox(provider="agentos", workspace=str(tmp_path)))
-    with pytest.raises(FailedPrecondition, match="cannot hide"):
+    with pytest.raises(PermissionDenied, match="cannot hide"):
         await workspaces.open(around.id)
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from sandlot_server.agents.catalog import BUILT_IN, Catalog
 from sandlot_server.config import AgentConfig
-from sandlot_server.errors import FailedPrecondition, InvalidArgument, NotFound
+from sandlot_server.errors import FailedPrecondition, InvalidArgument
 
 
 @pytest.fixture
@@ -26,9 +26,9 @@ def test_every_built_in_loads_and_only_sandlots_own_is_installed_at_first(catalo
 
 
 def test_an_unknown_agent_gets_a_suggestion(catalog):
-    with pytest.raises(NotFound, match="Did you mean claude"):
+    with pytest.raises(InvalidArgument, match="Did you mean claude"):
         catalog().get("cluade")
-    with pytest.raises(NotFound):
+    with pytest.raises(InvalidArgument):
         catalog().describe("acp")
 
 

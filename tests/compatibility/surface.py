@@ -20,6 +20,7 @@ from sandlot import SandlotError
 from sandlot_server.cli.main import COMMANDS
 from sandlot_server.cli.serve import flags
 from sandlot_server.config import Config
+from sandlot_server.store.contract import Kind
 
 
 def commands():
@@ -64,16 +65,21 @@ def python_names(path, value):
 
 
 def reasons():
-    """The name in capitals that an error is made with, or that follows its class in a table."""
-    classes = "|".join(each.__name__ for each in (SandlotError, *SandlotError.__subclasses__()))
-    made = re.compile(rf'(?:\b(?:{classes})[(,]|super\(\).__init__\()\s*"([A-Z_]+)"')
-    for package in (sandlot, sandlot_server):
+    """Each reason with its code. It is the name in capitals that an error is made with, or that follows its
+    class in a table; a subclass that fixes its reason passes it to its base."""
+    client_codes = {each.__name__: each.code for each in (SandlotError, *SandlotError.__subclasses__())}
+    name, reason = rf"\b({'|'.join(client_codes)})", r'\s*"([A-Z_]+)"'
+    made = re.compile(rf"{name}(?:[(,]|\):(?:\n(?: .*)?)*?\n +super\(\).__init__\(){reason}")
+    server_codes = client_codes | {"SandlotError": "INTERNAL"}
+    for package, codes in (sandlot, client_codes), (sandlot_server, server_codes):
         for source in Path(package.__file__).parent.rglob("*.py"):
-            yield from (f"reason {name}" for name in made.findall(source.read_text()))
+            yield from ((found, codes[kind]) for kind, found in made.findall(source.read_text()))
+    yield from ((f"{kind.name}_NOT_FOUND", "NOT_FOUND") for kind in Kind)
 
 
 def surface():
-    names = {*commands(), *reasons(), *config_keys("", msgspec.inspect.type_info(Config))}
+    names = {*commands(), *config_keys("", msgspec.inspect.type_info(Config))}
+    names.update(f"reason {reason} {code}" for reason, code in reasons())
     for name in sandlot.__all__:
         names.update(python_names(f"sandlot.{name}", getattr(sandlot, name)))
     return sorted(names | {f"sandlot.aio.{name}" for name in sandlot.aio.__all__})

@@ -3,6 +3,7 @@
 import gzip
 import subprocess
 import sys
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from google.protobuf.json_format import Parse
 
 from sandlot import v1 as pb
 from tests.compatibility.record import ATTACHMENT, CONFIG, CWD, ENV, SECRET, SESSION
-from tests.compatibility.surface import surface
+from tests.compatibility.surface import reasons, surface
 from tests.support.archives import upload
 from tests.support.server import Server
 
@@ -28,6 +29,11 @@ def test_the_protos_break_nothing():
 
 def test_every_public_name_is_there_and_none_by_accident():
     assert set(surface()) == set((HERE / "surface.txt").read_text().splitlines())
+
+
+def test_a_reason_has_one_code():
+    counts = Counter(reason for reason, _ in set(reasons()))
+    assert [reason for reason, count in counts.items() if count > 1] == []
 
 
 def test_there_is_something_to_open():

@@ -72,7 +72,7 @@ def test_a_cursor_that_cannot_be_served_is_an_error(server):
     session = server.session()
     with refused("OUT_OF_RANGE", "BAD_CURSOR"):
         next(session.watch(after_sequence=1000))
-    with refused("INVALID_ARGUMENT", "BAD_CURSOR"):
+    with refused("OUT_OF_RANGE", "BAD_CURSOR"):
         next(session.watch(after_sequence=-1))
     with refused("OUT_OF_RANGE", "BAD_CURSOR"):
         next(session.call("RunTurn", turn={"prompt": "SAY hi"}, after_sequence=1000))

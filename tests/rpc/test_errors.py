@@ -48,6 +48,16 @@ def test_mistakes_in_a_turn(server, via):
     assert not session.call("ListTurns").turns
 
 
+def test_an_agent_or_a_profile_that_a_call_addresses_is_not_found(server, via):
+    stub = server.stub if via == "grpc" else server.http_stub
+    with refused("NOT_FOUND", "AGENT_NOT_FOUND", "Did you mean claude?"):
+        stub.GetAgent(pb.GetAgentRequest(agent_id="claud"))
+    with refused("NOT_FOUND", "AGENT_NOT_FOUND"):
+        stub.ListModels(pb.ListModelsRequest(agent_id="claud"))
+    with refused("NOT_FOUND", "PROFILE_NOT_FOUND"):
+        stub.GetProfile(pb.GetProfileRequest(profile_id="none"))
+
+
 def test_a_bad_token(server, via):
     stub = server.connect(None) if via == "grpc" else server.http_stub
     with refused("UNAUTHENTICATED", "BAD_TOKEN", "SANDLOT_TOKEN"):

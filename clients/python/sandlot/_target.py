@@ -9,7 +9,7 @@ from pathlib import Path
 import grpc
 
 from sandlot import _locations
-from sandlot._errors import InvalidArgument
+from sandlot._errors import InvalidArgument, Unauthenticated
 
 StrPath = str | os.PathLike[str]
 
@@ -52,7 +52,7 @@ class Target:
             token = local_token(_locations.data_dir()) if _is_local(address) else ""
         token = token.strip()
         if not (token.isascii() and token.isprintable()):
-            raise InvalidArgument("BAD_TOKEN", "The token is not one line of ASCII. Check how it was copied.")
+            raise Unauthenticated("BAD_TOKEN", "The token is not one line of ASCII. Check how it was copied.")
         return cls(address, token, tls)
 
     @property

@@ -13,7 +13,7 @@ from sandlot import v1 as pb
 from sandlot_server.agents.contract import Adapter
 from sandlot_server.agents.install import Installer, Program, Progress, release_of, with_release
 from sandlot_server.config import AgentConfig
-from sandlot_server.errors import FailedPrecondition, InvalidArgument, NotFound, SandlotError, suggest
+from sandlot_server.errors import FailedPrecondition, InvalidArgument, SandlotError, suggest
 from sandlot_server.sandboxes.contract import Sandbox
 
 __all__ = ["BUILT_IN", "Catalog", "Program"]
@@ -48,7 +48,7 @@ class Catalog:
         if agent_id not in self._adapters:
             if agent_id not in self._configs and not self._has_adapter(agent_id):
                 message = f"There is no agent {agent_id[:100]!r}. {suggest(agent_id, self.ids())}"
-                raise NotFound("UNKNOWN_AGENT", message)
+                raise InvalidArgument("UNKNOWN_AGENT", message)
             self._adapters[agent_id] = self._configured(agent_id)
         return self._adapters[agent_id]
 

@@ -80,4 +80,6 @@ def _start() -> socket.socket:
         server.kill()
         log.seek(earlier)
         cause = log.read().decode(errors="replace").strip().rpartition("\n")[2].removeprefix("sandlot: ")
-    raise Unavailable("START_FAILED", f"The server did not start. {cause or f'See {folder / LOG_FILE}.'}")
+    raise Unavailable(
+        "SERVER_UNAVAILABLE", f"The server did not start. {cause or f'See {folder / LOG_FILE}.'}"
+    )

@@ -72,7 +72,7 @@ class Caller(msgspec.Struct, frozen=True, omit_defaults=True):
 class Authenticator:
     def __init__(self, main_token: str | None) -> None:
         if main_token and not (main_token.isascii() and main_token.isprintable()):
-            raise InvalidArgument("BAD_TOKEN", "No client can send that token. Use printable ASCII only.")
+            raise InvalidArgument("BAD_CONFIG", "No client can send that token. Use printable ASCII only.")
         self._main = main_token.encode() if main_token else None
 
     def identify(self, authorization: str) -> Caller:

@@ -16,7 +16,7 @@ from google.protobuf.descriptor_pb2 import MethodOptions
 from google.rpc import error_details_pb2, status_pb2
 
 from sandlot_server.config import Config
-from sandlot_server.errors import Elsewhere, FailedPrecondition, NotFound, SandlotError
+from sandlot_server.errors import Elsewhere, InvalidArgument, NotFound, SandlotError
 from sandlot_server.rpc.dispatch import Call
 from sandlot_server.rpc.streams import peek
 from sandlot_server.sessions.registry import shutting_down
@@ -171,4 +171,4 @@ def _credentials(config: Config) -> grpc.ChannelCredentials | None:
         return grpc.ssl_channel_credentials(roots, tls.key_file.read_bytes(), tls.cert_file.read_bytes())
     except OSError as error:
         cause = f"Cannot read {error.filename}: {error.strerror}. Check [tls] and replicas.ca_file."
-        raise FailedPrecondition("BAD_TLS", cause) from None
+        raise InvalidArgument("BAD_TLS", cause) from None

@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha import reflection
 from sandlot.v1 import agent_service_pb2, sandbox_service_pb2
 from sandlot_server.config import Config, TlsConfig
 from sandlot_server.config.address import Address
-from sandlot_server.errors import FailedPrecondition
+from sandlot_server.errors import FailedPrecondition, InvalidArgument
 from sandlot_server.rpc.agent_service import AgentService
 from sandlot_server.rpc.auth import Authenticator
 from sandlot_server.rpc.dispatch import service_handler
@@ -142,7 +142,7 @@ def _credentials(tls: TlsConfig) -> grpc.ServerCredentials:
         if tls.client_ca_file:
             context.load_verify_locations(tls.client_ca_file)
     except OSError as error:
-        raise FailedPrecondition(
+        raise InvalidArgument(
             "BAD_TLS",
             f"The files under [tls] cannot be used: {error.strerror or error}. They must be PEM files, and "
             f"{tls.key_file} the unencrypted key of {tls.cert_file}.",

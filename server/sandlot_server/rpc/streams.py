@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from google.api.httpbody_pb2 import HttpBody
 
-from sandlot_server.errors import InvalidArgument
+from sandlot_server.errors import InvalidArgument, OutOfRange
 from sandlot_server.rpc.dispatch import Call
 from sandlot_server.sessions.reading.content import PIECE_BYTES
 
@@ -28,7 +28,7 @@ def last_event_id(call: Call) -> int | None:
     if not (given := str(call.metadata.get("last-event-id", "")).strip()):
         return None
     if not (given.isascii() and given.isdecimal() and len(given) < 19):
-        raise InvalidArgument("BAD_CURSOR", "Last-Event-ID must be the `id` of an event from this stream.")
+        raise OutOfRange("BAD_CURSOR", "Last-Event-ID must be the `id` of an event from this stream.")
     return int(given)
 
 

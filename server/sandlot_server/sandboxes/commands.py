@@ -80,6 +80,6 @@ def cannot_run(program: str, cause: str) -> SandlotError:
 
 
 def bad_cwd(cwd: str, cause: str) -> SandlotError:
-    return FailedPrecondition(
+    return InvalidArgument(
         "BAD_CWD", f"Cannot run in {cwd[:300]!r}: {cause}. Name a folder that the sandbox has."
     )

@@ -11,7 +11,7 @@ import anyio
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Adapter, Json
-from sandlot_server.errors import NotFound
+from sandlot_server.errors import InvalidArgument
 from sandlot_server.sessions import notes
 from sandlot_server.sessions.services import Services
 from sandlot_server.sessions.turns import usage
@@ -80,7 +80,7 @@ class SessionState:
         """Decrypts them, and masks them from here on."""
         secrets = self.services.vault.unseal_secrets(self.note.sealed_secrets)
         account_key = ""
-        with suppress(NotFound):  # its agent may have left the config
+        with suppress(InvalidArgument):  # its agent may have left the config
             account_key = self.services.environ.get(self.adapter.key_variable, "")
         self.log.masker = Masker(
             [*self.services.known_secrets, account_key, *self.login_tokens, *secrets.values()]

@@ -210,7 +210,7 @@ class Workspaces:
     async def require_native_programs(self, sandbox_id: str, agent_id: str) -> None:
         name = (await self._load(sandbox_id)).provider
         if (await self._registry.describe(name)).no_native_programs:
-            raise FailedPrecondition(
+            raise InvalidArgument(
                 "UNSUPPORTED_FEATURE",
                 f"The sandbox provider {name!r} runs no native programs, so it cannot run {agent_id!r}. "
                 "Use the agent `builtin`, or another provider.",

@@ -60,7 +60,7 @@ async def test_it_runs_in_the_workspace_or_a_folder_of_it(sandbox):
     await sandbox.files.mkdir("a b")
     assert (await run(sandbox, "pwd")).stdout == f"{sandbox.workspace}\n"
     assert (await run(sandbox, "pwd", cwd="a b")).stdout == f"{sandbox.workspace}/a b\n"
-    with pytest.raises(FailedPrecondition, match="missing"):
+    with pytest.raises(InvalidArgument, match="missing"):
         await run(sandbox, "pwd", cwd="missing")
 
 

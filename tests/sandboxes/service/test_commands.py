@@ -155,7 +155,7 @@ def test_starting_is_safe_to_retry_and_deleting_ends_the_whole_tree(box):
 def test_a_process_that_cannot_start_leaves_nothing(box):
     with refused("FAILED_PRECONDITION", "SPAWN_FAILED", "no-such-program"):
         box.start(argv=["no-such-program"], id="job")
-    with refused("FAILED_PRECONDITION", "BAD_CWD"):
+    with refused("INVALID_ARGUMENT", "BAD_CWD"):
         box.start("true", cwd="nowhere", id="job")
     for fields in ({}, {"command": "true", "argv": ["true"]}):
         with refused("INVALID_ARGUMENT", "BAD_COMMAND"):

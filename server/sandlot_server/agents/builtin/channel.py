@@ -13,7 +13,7 @@ from anyio.abc import TaskGroup
 from sandlot_server.agents.contract import Channel, Garbage, Json, Spawner
 from sandlot_server.agents.json_lines import JsonLines, LineReader
 from sandlot_server.agents.mapping import workspace_path
-from sandlot_server.errors import InvalidArgument, NotFound, SandlotError, first_cause
+from sandlot_server.errors import InvalidArgument, NotFound, PermissionDenied, SandlotError, first_cause
 from sandlot_server.models.streams import HUNG_UP
 from sandlot_server.sandboxes.contract import Files, Process
 from sandlot_server.sandboxes.one_shot import run_command
@@ -138,6 +138,6 @@ class _Channel:
         for files, root in (home.files, home.path), (sandbox.files, sandbox.workspace):
             if not posixpath.isabs(inside := workspace_path(absolute, root)):
                 return files, inside
-        raise InvalidArgument(
+        raise PermissionDenied(
             "PATH_OUTSIDE_WORKSPACE", f"{path} is outside the workspace. Use the shell on it."
         )

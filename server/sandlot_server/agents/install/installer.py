@@ -85,7 +85,7 @@ class Installer:
                 f"npm said: {output}",
             )
         return Unavailable(
-            "INSTALL_FAILED",
+            "DOWNLOAD_FAILED",
             f"npm could not install {_spec(build)}. Check the network and npm's registry and proxy settings, "
             f"{_OWN_COPY}. npm said: {output}",
         )

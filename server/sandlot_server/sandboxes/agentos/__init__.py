@@ -11,7 +11,7 @@ from typing import NoReturn
 from anyio.abc import ByteStream
 
 from sandlot import v1 as pb
-from sandlot_server.errors import FailedPrecondition, SandlotError
+from sandlot_server.errors import FailedPrecondition, InvalidArgument, PermissionDenied, SandlotError
 from sandlot_server.sandboxes import commands
 from sandlot_server.sandboxes.contract import Command, Process, Site
 from sandlot_server.sandboxes.host import HostProvider
@@ -33,7 +33,7 @@ def _node(site: Site) -> str | None:
 
 
 def _lacks(what: str) -> SandlotError:
-    return FailedPrecondition(
+    return InvalidArgument(
         "UNSUPPORTED_FEATURE", f"An agentOS sandbox has no {what}. Choose another provider."
     )
 
@@ -95,7 +95,7 @@ class AgentOsProvider(HostProvider):
 
     async def _open(self, sandbox: pb.Sandbox) -> LocalSandbox:
         if private := mounts.private_folders(self.site, sandbox.workspace):
-            raise FailedPrecondition(
+            raise PermissionDenied(
                 "CWD_NOT_ALLOWED",
                 f"The workspace holds the server's folder {private[0]}, which agentOS cannot hide. "
                 "Use a project's folder.",

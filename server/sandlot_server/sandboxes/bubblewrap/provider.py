@@ -9,7 +9,7 @@ from pathlib import Path
 import anyio
 
 from sandlot import v1 as pb
-from sandlot_server.errors import FailedPrecondition, SandlotError
+from sandlot_server.errors import FailedPrecondition, InvalidArgument, SandlotError
 from sandlot_server.sandboxes import commands
 from sandlot_server.sandboxes.bubblewrap import arguments, cgroups
 from sandlot_server.sandboxes.contract import Command, Process, Site
@@ -164,7 +164,7 @@ class BubblewrapProvider(LocalProvider):
     async def _open(self, sandbox: pb.Sandbox) -> LocalSandbox:
         await self._probe()
         if any(field.name not in self._parents for field, _ in sandbox.limits.ListFields()):
-            raise FailedPrecondition("NOT_ENFORCEABLE", _NO_CGROUPS)
+            raise InvalidArgument("NOT_ENFORCEABLE", _NO_CGROUPS)
         groups = cgroups.Cgroups(self._parents, sandbox.external_id, sandbox.limits)
         if groups.folders:
             self.site.folder(sandbox.id).mkdir(parents=True, exist_ok=True)
@@ -173,7 +173,7 @@ class BubblewrapProvider(LocalProvider):
                 groups.make()
             except OSError as error:
                 await _remove_cgroups(self.site, sandbox)
-                raise FailedPrecondition(
+                raise InvalidArgument(
                     "NOT_ENFORCEABLE",
                     f"The limits could not be set ({error}). Ask for less than the server has.",
                 ) from None

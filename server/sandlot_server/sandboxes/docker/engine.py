@@ -61,7 +61,7 @@ class Engine:
             if isinstance(error, aiodocker.DockerError) and error.status < 600:
                 raise FailedPrecondition("SANDBOX_FAILED", f"The engine refused: {error.message}") from None
             raise Unavailable(
-                "PROVIDER_UNAVAILABLE",
+                "PROVIDER_FAILED",
                 f"The engine at {self.socket_path} does not answer. Start it, or check its permissions.",
             ) from None
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import anyio
 
-from sandlot_server.errors import Unavailable
+from sandlot_server.errors import FailedPrecondition
 
 _PROGRAM = Path(__file__).with_name("keeper.py")
 _START, _MAKE_SOCKET = b"p", b"s"
@@ -23,7 +23,7 @@ async def receive_socket(source: socket.socket) -> socket.socket:
     await anyio.wait_readable(source)
     descriptors = socket.recv_fds(source, 1, 1)[1]
     if not descriptors:
-        raise Unavailable(
+        raise FailedPrecondition(
             "SANDBOX_FAILED", "The sandbox's network is gone. Suspend the sandbox, and try again."
         )
     received = socket.socket(fileno=descriptors[0])

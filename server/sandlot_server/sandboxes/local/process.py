@@ -96,7 +96,7 @@ def _open_stdio(
 
 def _exhausted(cause: str) -> SandlotError:
     return ResourceExhausted(
-        "SPAWN_FAILED",
+        "TOO_MANY_PROCESSES",
         f"Could not start a process: {cause}. Check the server's limits on open files and processes.",
     )
 

@@ -99,7 +99,7 @@ class Connection:
             name, reason, message = "a broken reply", "", str(error)
         if name in _ERRORS and reason.isidentifier():
             raise _ERRORS[name](reason[:64], message[:2000])
-        raise errors.Unavailable(
+        raise errors.FailedPrecondition(
             "SANDBOX_FAILED", f"The sandbox's helper failed: {name[:64]}: {message[:500]}"
         )
 

@@ -132,7 +132,7 @@ class RemoteProvider:
                     _GONE, f"{title} no longer has the sandbox. Use a new one."
                 ) from None
             if failure == "other":
-                raise Unavailable("SANDBOX_FAILED", f"{title} failed: {said}. Try again.") from None
+                raise Unavailable("PROVIDER_FAILED", f"{title} failed: {said}. Try again.") from None
             message = f"{title} refused: {said}. Check the sandbox's image and limits, and the account."
             raise FailedPrecondition("SANDBOX_FAILED", message) from None
 

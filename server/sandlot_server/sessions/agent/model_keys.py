@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from sandlot import v1 as pb
-from sandlot_server.errors import NotFound
+from sandlot_server.errors import InvalidArgument
 from sandlot_server.sessions.services import Services
 from sandlot_server.sessions.state import SessionState
 from sandlot_server.sessions.strategy import choices
@@ -31,5 +31,5 @@ def _endpoints_in_reach(services: Services, session: pb.Session) -> Iterator[str
         others = [*profile.session.retry_policy.fallbacks, *(choices.of(each.session) for each in routed)]
         for choice in (pb.AgentChoice(), *others):
             chosen = choices.applied(profile.session, choice)
-            with suppress(NotFound):  # its agent may have left the config
+            with suppress(InvalidArgument):  # its agent may have left the config
                 yield chosen.endpoint or services.catalog.get(chosen.agent).default_endpoint

@@ -1,12 +1,13 @@
 """The agents as callers see them: what each can do here, its installation, and its models."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import contextmanager
 
 import anyio
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Feature
-from sandlot_server.errors import FailedPrecondition
+from sandlot_server.errors import FailedPrecondition, InvalidArgument, NotFound
 from sandlot_server.sessions.commands.lifecycle import delete_session, start_session
 from sandlot_server.sessions.features import require, support
 from sandlot_server.sessions.ids import new_id
@@ -16,8 +17,20 @@ from sandlot_server.sessions.services import Services
 from sandlot_server.store.contract import DRAFT_PREFIX
 
 
+@contextmanager
+def _addressed() -> Iterator[None]:
+    """Here the agent is the resource that the call addresses, not a setting."""
+    try:
+        yield
+    except InvalidArgument as error:
+        if error.reason != "UNKNOWN_AGENT":
+            raise
+        raise NotFound("AGENT_NOT_FOUND", error.message) from None
+
+
 def describe(services: Services, agent_id: str) -> pb.Agent:
-    agent = services.catalog.describe(agent_id)
+    with _addressed():
+        agent = services.catalog.describe(agent_id)
     if agent.error:
         return agent
     adapter, config = services.catalog.get(agent_id), services.catalog.config(agent_id)
@@ -39,7 +52,8 @@ def describe(services: Services, agent_id: str) -> pb.Agent:
 
 async def install(registry: Registry, agent_id: str) -> AsyncGenerator[pb.InstallAgentResponse, None]:
     services = registry.services
-    services.catalog.get(agent_id)
+    with _addressed():
+        services.catalog.get(agent_id)
     report, steps = anyio.create_memory_object_stream[str](max_buffer_size=10_000)
 
     async def work() -> None:
@@ -55,7 +69,9 @@ async def install(registry: Registry, agent_id: str) -> AsyncGenerator[pb.Instal
 
 async def list_models(registry: Registry, agent_id: str, endpoint: str) -> Sequence[pb.Model]:
     """Only a running agent knows, so one is started in a session that is never listed."""
-    require(registry.services.catalog.get(agent_id), Feature.LIST_MODELS, "ListModels")
+    with _addressed():
+        adapter = registry.services.catalog.get(agent_id)
+    require(adapter, Feature.LIST_MODELS, "ListModels")
     session = pb.Session(id=DRAFT_PREFIX + new_id("probe"), agent=agent_id, endpoint=endpoint)
 
     async def probe() -> Sequence[pb.Model]:

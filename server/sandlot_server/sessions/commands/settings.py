@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Adapter, Feature
-from sandlot_server.errors import FailedPrecondition, InvalidArgument, NotFound, SandlotError, suggest
+from sandlot_server.errors import FailedPrecondition, InvalidArgument, SandlotError, suggest
 from sandlot_server.sessions.agent.launching import with_secrets
 from sandlot_server.sessions.delegation import rights
 from sandlot_server.sessions.features import require
@@ -46,10 +46,7 @@ def drop_output_fields(message: pb.Session | pb.Turn) -> None:
 def adapter_for(services: Services, agent_id: str) -> Adapter:
     if not agent_id:
         raise InvalidArgument("UNKNOWN_AGENT", f"agent is required. {suggest('', services.catalog.ids())}")
-    try:
-        return services.catalog.get(agent_id)
-    except NotFound as error:  # a field of the request, not the resource that it addresses
-        raise InvalidArgument(error.reason, error.message) from None
+    return services.catalog.get(agent_id)
 
 
 def settle_session(

@@ -37,7 +37,7 @@ class Profiles:
     def get(self, name: str) -> pb.Profile:
         if name not in self._profiles:
             remedy = suggest(name, self._profiles) if self._profiles else "The server's config file has none."
-            raise NotFound("UNKNOWN_PROFILE", f"There is no profile {name[:100]!r}. {remedy}")
+            raise NotFound("PROFILE_NOT_FOUND", f"There is no profile {name[:100]!r}. {remedy}")
         return self._profiles[name]
 
     def settings_of(self, name: str) -> pb.Session:
@@ -45,7 +45,7 @@ class Profiles:
         try:
             return self.get(name).session
         except NotFound as error:
-            raise InvalidArgument(error.reason, error.message) from None
+            raise InvalidArgument("UNKNOWN_PROFILE", error.message) from None
 
     def apply(self, session: pb.Session) -> None:
         """Fills in, from the session's profile, what the caller left unset."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import anyio
 
 from sandlot import v1 as pb
-from sandlot_server.errors import InvalidArgument, OutOfRange, ResourceExhausted
+from sandlot_server.errors import OutOfRange, ResourceExhausted
 from sandlot_server.sessions.reading import paging
 from sandlot_server.sessions.reading.content import scan
 from sandlot_server.sessions.reading.queries import Entries, not_found
@@ -110,7 +110,7 @@ class Watchers:
         )
         head = (await self._store.get_session(request.session_id)).last_sequence
         if after < 0:
-            raise InvalidArgument("BAD_CURSOR", "after_sequence must not be negative. 0 is the beginning.")
+            raise OutOfRange("BAD_CURSOR", "after_sequence must not be negative. 0 is the beginning.")
         if after > head:
             raise OutOfRange(
                 "BAD_CURSOR",

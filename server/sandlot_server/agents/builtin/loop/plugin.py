@@ -13,7 +13,7 @@ from pydantic_ai.toolsets import ToolsetTool, WrapperToolset
 from sandlot import v1 as pb
 from sandlot_server.agents.builtin.loop.link import Link, Refused
 from sandlot_server.agents.builtin.loop.tools import new_call
-from sandlot_server.errors import FailedPrecondition
+from sandlot_server.errors import InvalidArgument
 
 Prompt = str | Sequence[UserContent]
 
@@ -40,7 +40,7 @@ def load(references: Sequence[str]) -> Plugin:
         try:
             pkgutil.resolve_name(reference)(plugin)
         except Exception as error:
-            raise FailedPrecondition(
+            raise InvalidArgument(
                 "BAD_CONFIG",
                 f"The plug-in {reference} (loop.plugins) failed: {type(error).__name__}: {error}",
             ) from None
