@@ -10,6 +10,7 @@ import pytest
 
 from sandlot_server import errors
 from sandlot_server.sandboxes.local.files import LocalFiles
+from sandlot_server.sandboxes.local.paths import open_folder
 from tests.support.sandboxes import drain, until
 
 pytestmark = pytest.mark.anyio
@@ -76,6 +77,22 @@ async def test_no_path_leads_out(files, root, path):
         with pytest.raises(errors.PermissionDenied, match="leads out"):
             await attempt()
     assert [file.read_text() for file in outside.iterdir()] == ["secret"]
+
+
+async def test_a_page_of_a_listing_enters_only_the_folders_that_it_needs(files, root, monkeypatch):
+    for path in ("a/b/c", "a/d", "a.txt", "a-z/e", "a0", "z/y/x"):
+        await files.write(path, b"")
+    paths = sorted(str(path.relative_to(root)) for path in root.rglob("*"))
+    for after in ("", *paths, "a/", "a/deleted"):
+        page = await files.list("", recursive=True, after=after, limit=3)
+        assert [info.path for info in page] == [path for path in paths if path > after][:3]
+    entered = []
+    monkeypatch.setattr(
+        "sandlot_server.sandboxes.local.files.open_folder",
+        lambda name, parent: entered.append(name) or open_folder(name, parent),
+    )
+    await files.list("", recursive=True, after="a/d", limit=2)
+    assert entered == [".", "a"]
 
 
 async def test_listing_and_deleting_follow_no_link(files, root):

@@ -81,7 +81,10 @@ class Files(Protocol):
     async def stat(self, path: str) -> FileInfo:
         """A link is described, not followed."""
 
-    async def list(self, path: str, *, recursive: bool = False) -> Sequence[FileInfo]: ...
+    async def list(
+        self, path: str, *, recursive: bool = False, after: str = "", limit: int | None = None
+    ) -> Sequence[FileInfo]:
+        """In the order of their paths: the first `limit` whose paths come after `after`."""
 
     def read(self, path: str) -> AsyncIterator[bytes]: ...
 

@@ -10,9 +10,9 @@ from sandlot_server.agents.contract import NpmPackage
 from sandlot_server.agents.install.remote import RemoteInstaller
 from sandlot_server.config.schema import MIB
 from sandlot_server.errors import FailedPrecondition, InvalidArgument
-from sandlot_server.sandboxes.remote import link
+from sandlot_server.sandboxes.remote import files, link
 from tests.support.hosted import places
-from tests.support.sandboxes import Sleepers, shell, until, workspaces_in
+from tests.support.sandboxes import Sleepers, run, shell, until, workspaces_in
 
 pytestmark = pytest.mark.anyio
 
@@ -74,6 +74,16 @@ async def test_an_image_with_no_usable_python_is_explained(workspaces, add_progr
     add_program("python3", "echo python3 is 3.9.2 >&2; exit 1")
     with pytest.raises(FailedPrecondition, match=r"python3 is 3\.9\.2.*3\.11 or newer"):
         await workspaces.open("box")
+
+
+async def test_a_listing_too_long_for_one_reply_keeps_the_connection(workspaces, monkeypatch):
+    sandbox = await workspaces.open("box")
+    await run(sandbox, "touch $(seq 1000 2999)")
+    monkeypatch.setattr(link, "_MAX_LINE_BYTES", 50_000)
+    monkeypatch.setattr(files, "_LISTED_AT_ONCE", 100)
+    assert [int(info.path) for info in await sandbox.files.list("")] == list(range(1000, 3000))
+    page = await sandbox.files.list("", after="1499", limit=150)
+    assert [int(info.path) for info in page] == list(range(1500, 1650))
 
 
 async def test_a_sandbox_that_falls_silent_is_given_up(workspaces, cloud, monkeypatch):

@@ -3,11 +3,12 @@
 import contextlib
 import errno
 import functools
+import itertools
 import os
 import secrets
 import stat
 import sys
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -82,30 +83,43 @@ class LocalFiles:
 
         return await _off_loop(path, work)
 
-    async def list(self, path: str, *, recursive: bool = False) -> Sequence[FileInfo]:
+    async def list(
+        self, path: str, *, recursive: bool = False, after: str = "", limit: int | None = None
+    ) -> Sequence[FileInfo]:
         def work() -> Sequence[FileInfo]:
             with self._place(path, follow=True) as place:
                 place.existing()
                 prefix = "" if place.relative == "." else f"{place.relative}/"
-                found = self._entries(open_folder(place.name, place.parent), prefix, recursive)
+                found = self._entries(place.name, place.parent, prefix, recursive, after)
                 try:
-                    return sorted(found, key=lambda info: info.path)
+                    with contextlib.closing(found):
+                        return list(itertools.islice(found, limit))
                 except RecursionError:
                     raise OSError(errno.ELOOP, "Its folders are nested too deeply") from None
 
         return await _off_loop(path, work)
 
-    def _entries(self, folder: int, prefix: str, recursive: bool) -> Iterator[FileInfo]:
+    def _entries(
+        self, folder_name: str, parent: int, prefix: str, recursive: bool, after: str
+    ) -> Generator[FileInfo, None, None]:
+        """In the order of their paths, entering no folder whose content all comes before `after`."""
+        folder = open_folder(folder_name, parent)
         try:
-            for name in os.listdir(folder):
+            # What a folder holds has a step of its own, since `a.txt` comes between `a` and `a/b`.
+            steps = []
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    is_folder = entry.is_dir(follow_symlinks=False)
+                    if not (is_folder and self._root / (prefix + entry.name) in self._hidden):
+                        steps += [entry.name, f"{entry.name}/"] if is_folder and recursive else [entry.name]
+            for step in sorted(steps):
+                path, name = prefix + step, step.removesuffix("/")
                 # Entries come and go while an agent works.
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-                    info = _info(prefix + name, os.lstat(name, dir_fd=folder), name, folder)
-                    if info.kind == "directory" and self._hidden and self._root / info.path in self._hidden:
-                        continue
-                    yield info
-                    if recursive and info.kind == "directory":
-                        yield from self._entries(open_folder(name, folder), f"{info.path}/", True)
+                    if name == step and path > after:
+                        yield _info(path, os.lstat(name, dir_fd=folder), name, folder)
+                    elif name != step and (path > after or after.startswith(path)):
+                        yield from self._entries(name, folder, path, True, after)
         finally:
             os.close(folder)
 

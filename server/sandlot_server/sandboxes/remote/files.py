@@ -6,12 +6,15 @@ from typing import TypeVar
 
 import anyio
 
+from sandlot_server.errors import ResourceExhausted
 from sandlot_server.sandboxes.contract import FileInfo
 from sandlot_server.sandboxes.remote.connection import Connection
 
 T = TypeVar("T")
 
 _CHUNK_BYTES = 256 * 1024
+_LISTED_AT_ONCE = 5000  # a reply is one line, and one that is too long ends the connection
+_MAX_LISTED = 1_000_000  # the helper is not trusted to come to an end
 _Listing = list[FileInfo]
 
 
@@ -21,7 +24,7 @@ class RemoteFiles:
         self._connect = connect
         self._home = home
 
-    async def _call(self, method: str, kind: type[T], *paths: str, **options: bool) -> T:
+    async def _call(self, method: str, kind: type[T], *paths: str, **options: object) -> T:
         connection = await self._connect()
         return await connection.call(
             "file", kind, home=self._home, method=method, paths=paths, options=options
@@ -30,8 +33,21 @@ class RemoteFiles:
     async def stat(self, path: str) -> FileInfo:
         return await self._call("stat", FileInfo, path)
 
-    async def list(self, path: str, *, recursive: bool = False) -> Sequence[FileInfo]:
-        return await self._call("list", _Listing, path, recursive=recursive)
+    async def list(
+        self, path: str, *, recursive: bool = False, after: str = "", limit: int | None = None
+    ) -> Sequence[FileInfo]:
+        found: _Listing = []
+        while wanted := _LISTED_AT_ONCE if limit is None else min(limit - len(found), _LISTED_AT_ONCE):
+            part = await self._call("list", _Listing, path, recursive=recursive, after=after, limit=wanted)
+            found += part[:wanted]
+            if len(part) < wanted:
+                break
+            if len(found) > _MAX_LISTED:
+                raise ResourceExhausted(
+                    "FILE_ERROR", f"{path[:300]!r} has over {_MAX_LISTED} entries. Name a smaller folder."
+                )
+            after = part[-1].path
+        return found
 
     async def read(self, path: str) -> AsyncIterator[bytes]:
         connection = await self._connect()
