@@ -73,6 +73,12 @@ async def test_the_hosts_processes_and_privileges_are_out_of_reach(sandbox):
     assert "server-secret" not in result.stdout
 
 
+async def test_the_kernels_settings_are_read_only_also_for_root(sandbox):
+    settings = "sys/kernel/core_pattern sys/vm/drop_caches sys/fs/file-max sysrq-trigger"
+    line = f"cd /proc && for file in {settings}; do test ! -w $file || echo $file; done"
+    assert await run(sandbox, f"bash -c '{line}'") == (0, "", "")
+
+
 async def test_there_is_no_network_but_its_own_loopback(workspaces, create):
     sandbox_id, sandbox = await create()
     assert (await workspaces.get(sandbox_id)).network == pb.Sandbox.MODEL_ONLY

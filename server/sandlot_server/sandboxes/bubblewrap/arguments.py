@@ -33,6 +33,10 @@ def isolation() -> Sequence[str]:
         *("--cap-drop", "ALL", "--die-with-parent"),
         *("--proc", "/proc", "--dev", "/dev", "--perms", "1777", "--tmpfs", "/tmp", "--tmpfs", "/var/tmp"),
     ]
+    if os.geteuid() == 0:
+        # Root needs no capability to change the machine's settings in /proc/sys, which bwrap leaves writable.
+        # Others keep a writable /proc, through which an agent sets up a sandbox of its own.
+        arguments += ["--remount-ro", "/proc"]
     for path in system_paths():
         if str(path) in _PROGRAMS and path.is_symlink():
             arguments += ["--symlink", str(path.readlink()), str(path)]
