@@ -94,8 +94,8 @@ class OutputLog:
         """Until there is something past the reader's offset, which has moved, or there will be no more."""
         async with self._changed:
             self._changed.notify_all()
-            if reader.offset == self.end and not self.finished:
-                with anyio.move_on_after(seconds):
+            with anyio.move_on_after(seconds):
+                while reader.offset == self.end and not self.finished:  # other readers wake it too
                     await self._changed.wait()
 
     def close(self) -> None:

@@ -108,6 +108,18 @@ def test_a_watcher_that_stops_reading_is_left_behind_and_told(server):
         list(stalled)
 
 
+def test_the_watchers_of_a_quiet_process_do_not_wake_each_other(server):
+    box = Box.create(server)
+    process = box.start("read go; echo done")
+    watchers = [box.call("WatchProcessOutput", process_id=process) for _ in range(2)]
+    for watcher in watchers:
+        next(watcher)
+    box.type(process, b"\n")
+    for outputs in map(list, watchers):
+        assert joined(outputs) == b"done\n"
+        assert len(outputs) <= 3  # the output, the end, and on a slow machine a heartbeat
+
+
 def test_signals_reach_a_process(box):
     process = box.start("trap 'echo caught' USR1; echo ready; while :; do sleep 0.05; done")
     box.expect(process, b"ready")
