@@ -11,11 +11,12 @@ import anyio
 
 from sandlot import v1 as pb
 from sandlot_server.config.schema import MIB
-from sandlot_server.errors import OutOfRange
+from sandlot_server.errors import OutOfRange, ResourceExhausted
 
 Chunk = pb.ProcessOutput.Chunk
 
 KEPT_BYTES = 16 * MIB
+MAX_WATCHERS = 256
 _IN_MEMORY_BYTES = 64 * 1024
 _MAX_RUNS = 1 << 16
 _READ_BYTES = MIB
@@ -36,6 +37,7 @@ class OutputLog:
         self._runs: list[tuple[int, Chunk.Stream.ValueType]] = []  # where the stream changes, and to which
         self._awaited = Reader(0)  # stands in for the first watcher, who may be on its way
         self._readers = {self._awaited}
+        self._watchers = 0  # those that were left behind too
         self._changed = anyio.Condition()
 
     async def append(self, stream: Chunk.Stream.ValueType, data: bytes) -> None:
@@ -83,11 +85,18 @@ class OutputLog:
 
     @contextlib.contextmanager
     def reader(self, offset: int) -> Iterator[Reader]:
+        if self._watchers >= MAX_WATCHERS:
+            raise ResourceExhausted(
+                "TOO_MANY_WATCHERS",
+                f"{MAX_WATCHERS} streams of this process are open. Close one, or use ReadProcessOutput.",
+            )
+        self._watchers += 1
         reader = Reader(offset)
         self._readers = self._readers - {self._awaited} | {reader}
         try:
             yield reader
         finally:
+            self._watchers -= 1
             self._readers.discard(reader)
 
     async def wait(self, reader: Reader, seconds: float) -> None:

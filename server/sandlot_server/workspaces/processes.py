@@ -1,6 +1,7 @@
 """The commands and background processes that callers run in sandboxes."""
 
 import secrets
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from sandlot_server.workspaces.manager import Workspaces
 
 MAX_RUNNING = 64  # in one sandbox
 MAX_ENDED = 32
+MAX_COMMANDS = 256  # of Exec at once, in one sandbox
 _EXEC_SECONDS = 60
 _MAX_COMMAND_BYTES = 120 * 1024  # Linux takes no longer argument
 
@@ -34,6 +36,7 @@ class Processes:
         self._scratch = scratch
         self._spawn = spawn
         self._by_sandbox: dict[str, dict[str, Background]] = {}
+        self._commands = Counter[str]()
         workspaces.on_destroy.append(self._forget_sandbox)
 
     async def exec(self, request: pb.ExecRequest) -> pb.ExecResponse:
@@ -45,7 +48,15 @@ class Processes:
         if not 0 <= request.max_output_bytes <= MAX_OUTPUT_BYTES:
             raise _invalid(f"max_output_bytes is {MAX_OUTPUT_BYTES} at most. For more, use StartProcess.")
         _check_size(request)
-        return await honouring_shields(lambda: self._exec(request, seconds))
+        if self._commands[request.sandbox_id] >= MAX_COMMANDS:
+            raise ResourceExhausted(
+                "TOO_MANY_PROCESSES", f"{MAX_COMMANDS} commands are running in the sandbox. Wait for one."
+            )
+        self._commands[request.sandbox_id] += 1
+        try:
+            return await honouring_shields(lambda: self._exec(request, seconds))
+        finally:
+            self._commands -= Counter([request.sandbox_id])
 
     async def _exec(self, request: pb.ExecRequest, seconds: float) -> pb.ExecResponse:
         reply = pb.ExecResponse()
