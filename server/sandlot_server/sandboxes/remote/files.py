@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import anyio
 
-from sandlot_server.errors import ResourceExhausted
+from sandlot_server.errors import FailedPrecondition
 from sandlot_server.sandboxes.contract import FileInfo
 from sandlot_server.sandboxes.remote.connection import Connection
 
@@ -43,7 +43,7 @@ class RemoteFiles:
             if len(part) < wanted:
                 break
             if len(found) > _MAX_LISTED:
-                raise ResourceExhausted(
+                raise FailedPrecondition(
                     "FILE_ERROR", f"{path[:300]!r} has over {_MAX_LISTED} entries. Name a smaller folder."
                 )
             after = part[-1].path
