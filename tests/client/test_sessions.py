@@ -55,6 +55,16 @@ def test_a_request_outlives_a_callback_that_fails_and_another_handle_answers_it(
         session.approve(request.id)
 
 
+def test_a_run_that_is_taken_up_calls_back_only_for_what_still_waits(client):
+    session, prompt = client.create_session("fake"), "PERMIT echo one\nASK\nPERMIT echo two"
+    for event in session.run(prompt, id="turn", on_permission=lambda _: True, on_question=lambda _: "red"):
+        if event.permission_requested.tool_call.command.line == "echo two":
+            break
+    asked = []
+    say(session, prompt, id="turn", on_permission=asked.append, on_question=asked.append)
+    assert [each.tool_call.command.line for each in asked] == ["echo two"]
+
+
 def test_cancel_budgets_structured_output_and_attachments(client, tmp_path):
     session = client.create_session("fake")
     next((run := session.run("SAY busy\nHANG")).text())
@@ -90,7 +100,10 @@ def test_fork_rewind_export_and_import_keep_the_agents_memory(connect, server_wi
     session.export(tmp_path / "archive")
     session.export(markdown := io.BytesIO(), "markdown")
     assert b"berry" in markdown.getvalue()
-    assert "berry" in say(client.import_session(tmp_path / "archive"), "RECALL")
+    sandbox = {"provider": "host", "labels": {"made": "anew"}}
+    moved = client.import_session(tmp_path / "archive", secrets={"KEY": "a-secret-value"}, sandbox=sandbox)
+    assert (moved.info.secret_names, moved.sandbox().info.labels) == (["KEY"], {"made": "anew"})
+    assert "berry" in say(moved, "RECALL")
     fork = session.fork(first.id)
     session.rewind(second.id)
     for each in (fork, session):

@@ -60,6 +60,13 @@ def workspace(cwd: StrPath | None, *, local: bool) -> str:
     return str(Path(cwd).expanduser().resolve()) if local else os.fspath(cwd)
 
 
+def sandbox(given: pb.Sandbox | Fields | str | None) -> pb.Sandbox | None:
+    """A string names the provider."""
+    if isinstance(given, str):
+        return pb.Sandbox(provider=given)
+    return pb.Sandbox(**given) if isinstance(given, Mapping) else given
+
+
 def schema_json(schema: Fields | str | None) -> str | None:
     return schema if schema is None or isinstance(schema, str) else json.dumps(schema)
 

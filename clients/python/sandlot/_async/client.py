@@ -81,7 +81,7 @@ async def inside(
 
 
 class Client:
-    """Made by `connect` or `embedded`."""
+    """Made by `connect`, `embedded` or `inside`."""
 
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
@@ -168,7 +168,7 @@ class Client:
             "id": id or _inputs.new_id(),
             "profile": profile,
             "cwd": self._workspace(cwd),
-            "sandbox": pb.Sandbox(provider=sandbox) if isinstance(sandbox, str) else sandbox,
+            "sandbox": _inputs.sandbox(sandbox),
             **settings,
         }
         fields["tools"], functions = _tools.sort_out(settings.get("tools", ()))
@@ -202,13 +202,22 @@ class Client:
         id: str | None = None,
         cwd: StrPath | None = None,
         endpoint: str = "",
+        sandbox: pb.Sandbox | _inputs.Fields | str | None = None,
+        secrets: Mapping[str, str] | None = None,
     ) -> Session:
-        """Makes a session from an exported archive. It gets a new id; `id=""` keeps the archive's."""
+        """Makes a session from an exported archive. It gets a new id; `id=""` keeps the archive's.
+
+        No archive holds secrets, so give them again.
+        """
         source = archive if isinstance(archive, bytes) else Path(archive).expanduser()
         if isinstance(source, Path):
             source.open("rb").close()  # gRPC would hide a failure inside the stream of requests
         first = pb.ImportSessionRequest(
-            id=_inputs.new_id() if id is None else id, cwd=self._workspace(cwd), endpoint=endpoint
+            id=_inputs.new_id() if id is None else id,
+            cwd=self._workspace(cwd),
+            endpoint=endpoint,
+            sandbox=_inputs.sandbox(sandbox),
+            secrets=secrets,
         )
 
         def requests() -> Iterator[pb.ImportSessionRequest]:

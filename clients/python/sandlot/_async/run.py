@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing, suppress
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from sandlot import _inputs
 from sandlot import v1 as pb
@@ -12,6 +12,7 @@ from sandlot._errors import FailedPrecondition
 if TYPE_CHECKING:
     from sandlot._async.session import Session
 
+Asked = TypeVar("Asked", pb.PermissionRequest, pb.Question)
 Verdict: TypeAlias = "bool | pb.PermissionRequest.Decision.ValueType"
 Answers = Sequence[_inputs.Answerable] | None
 OnPermission = Callable[[pb.PermissionRequest], runtime.MaybeAwaitable[Verdict]]
@@ -91,15 +92,28 @@ class Run:
             return
         session = self._session
         request, question = self._unanswered.permission_requested, self._unanswered.question_asked
-        if self._on_permission and request.state == request.PENDING:
+        if (
+            self._on_permission
+            and request.state == request.PENDING
+            and await _is_among(request, session.permission_requests(pending=True))
+        ):
             verdict: Verdict = await runtime.settle(self._on_permission(await session.whole(request)))
             decision = request.ALLOW_ONCE if verdict is True else verdict or request.DENY
             with suppress(FailedPrecondition):  # it was closed meanwhile, as the next events show
                 await session.resolve(request.id, decision)
-        elif self._on_question and question.state == question.PENDING:
+        elif (
+            self._on_question
+            and question.state == question.PENDING
+            and await _is_among(question, session.questions(pending=True))
+        ):
             question = await session.whole(question)
             answers: Answers = await runtime.settle(self._on_question(question))
             answers = [answers] if isinstance(answers, str) else answers
             with suppress(FailedPrecondition):
                 await (session.answer(question, *answers) if answers else session.decline(question))
         self._unanswered = None
+
+
+async def _is_among(asked: Asked, pending: AsyncIterator[Asked]) -> bool:
+    """A run that is read late, or taken up again, replays what was answered long ago."""
+    return asked.id in [each.id async for each in pending]

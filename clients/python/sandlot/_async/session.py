@@ -18,7 +18,9 @@ from sandlot._async.sandbox import Sandbox
 from sandlot._errors import FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
 from sandlot._target import StrPath
 
-Cuttable = TypeVar("Cuttable", pb.Event, pb.Item, pb.PermissionRequest, pb.Question, pb.ToolRequest, pb.Turn)
+Cuttable = TypeVar(
+    "Cuttable", pb.Event, pb.Item, pb.PermissionRequest, pb.Question, pb.Rewind, pb.ToolRequest, pb.Turn
+)
 
 
 class Session:

@@ -19,7 +19,9 @@ from sandlot._sync.run import OnPermission, OnQuestion, Run
 from sandlot._sync.sandbox import Sandbox
 from sandlot._target import StrPath
 
-Cuttable = TypeVar("Cuttable", pb.Event, pb.Item, pb.PermissionRequest, pb.Question, pb.ToolRequest, pb.Turn)
+Cuttable = TypeVar(
+    "Cuttable", pb.Event, pb.Item, pb.PermissionRequest, pb.Question, pb.Rewind, pb.ToolRequest, pb.Turn
+)
 
 
 class Session:
