@@ -9,7 +9,7 @@ import {
   type Client as Stub,
   type Transport,
 } from "@connectrpc/connect";
-import { FailedPrecondition, InvalidArgument, type SandlotError } from "./errors.js";
+import { FailedPrecondition, type SandlotError, Unauthenticated } from "./errors.js";
 import * as pb from "./gen/index.js";
 import { Backoff, typed } from "./retry.js";
 
@@ -43,7 +43,7 @@ type Streaming<Request, Reply> = (request: Request, options: CallOptions) => Asy
 export function interceptors({ token = "", interceptors = [] }: ConnectOptions): Interceptor[] {
   const bearer = token.trim();
   if (!/^[ -~]*$/.test(bearer)) {
-    throw new InvalidArgument("BAD_TOKEN", "The token is not one line of ASCII. Check how it was copied.");
+    throw new Unauthenticated("BAD_TOKEN", "The token is not one line of ASCII. Check how it was copied.");
   }
   const authorize: Interceptor = (next) => (request) => {
     if (bearer) request.header.set("authorization", `Bearer ${bearer}`);
@@ -56,21 +56,18 @@ export class Calls {
   /** The generated stubs, with the token. */
   readonly agents: Stub<typeof pb.AgentService>;
   readonly sandboxes: Stub<typeof pb.SandboxService>;
-  readonly retryForMs: number;
+  readonly #retryForMs: number;
+  readonly #address: string;
   readonly #silenceMs: number;
   readonly #open = new Set<AbortController>();
   readonly #disconnect: (() => void) | undefined;
   #closed: SandlotError | undefined;
 
-  constructor(
-    transport: Transport,
-    readonly address: string,
-    options: ConnectOptions,
-    disconnect?: () => void,
-  ) {
+  constructor(transport: Transport, address: string, options: ConnectOptions, disconnect?: () => void) {
     this.agents = createClient(pb.AgentService, transport);
     this.sandboxes = createClient(pb.SandboxService, transport);
-    this.retryForMs = options.retryForMs ?? 30_000;
+    this.#address = address;
+    this.#retryForMs = options.retryForMs ?? 30_000;
     this.#silenceMs = options.silenceMs ?? SILENCE_MS;
     this.#disconnect = disconnect;
   }
@@ -82,11 +79,11 @@ export class Calls {
   }
 
   /** Repeats `attempt`, which must be safe to repeat, while the server is out of reach. */
-  async retrying<Reply>(
+  async #retrying<Reply>(
     attempt: (signal: AbortSignal) => Promise<Reply>,
     options: Abortable = {},
-    backoff = new Backoff(this.retryForMs),
   ): Promise<Reply> {
+    const backoff = new Backoff(this.#retryForMs);
     const call = this.#begin(options.signal);
     try {
       while (true) {
@@ -95,7 +92,7 @@ export class Calls {
           return await attempt(call.signal);
         } catch (failure) {
           call.signal.throwIfAborted();
-          await backoff.pauseAfter(typed(failure, this.address), call.signal);
+          await backoff.pauseAfter(typed(failure, this.#address), call.signal);
         }
       }
     } finally {
@@ -107,9 +104,8 @@ export class Calls {
     method: Unary<Request, Reply>,
     request: NoInfer<Request>,
     options?: Abortable,
-    backoff?: Backoff,
   ): Promise<Reply> {
-    return this.retrying((signal) => method(request, { signal, timeoutMs: ATTEMPT_MS }), options, backoff);
+    return this.#retrying((signal) => method(request, { signal, timeoutMs: ATTEMPT_MS }), options);
   }
 
   /** What `pick` takes from each page, fetched as it is read. */
@@ -134,7 +130,7 @@ export class Calls {
     { signal, onConnection, heartbeats }: Watching & { heartbeats?: boolean } = {},
   ): AsyncGenerator<Reply> {
     const call = this.#begin(signal);
-    let backoff = new Backoff(this.retryForMs);
+    let backoff = new Backoff(this.#retryForMs);
     try {
       while (true) {
         call.signal.throwIfAborted();
@@ -143,7 +139,7 @@ export class Calls {
           for await (const reply of this.#stream(method, request, call.signal, heartbeats)) {
             if (!up) {
               up = true;
-              backoff = new Backoff(this.retryForMs);
+              backoff = new Backoff(this.#retryForMs);
               onConnection?.(undefined);
             }
             yield reply;
@@ -151,7 +147,7 @@ export class Calls {
           return;
         } catch (failure) {
           call.signal.throwIfAborted();
-          const error = typed(failure, this.address);
+          const error = typed(failure, this.#address);
           onConnection?.(error);
           await backoff.pauseAfter(error, call.signal);
         }
@@ -167,7 +163,7 @@ export class Calls {
     request: NoInfer<Request>,
     options?: Abortable,
   ): Promise<Blob> {
-    return this.retrying(async (signal) => {
+    return this.#retrying(async (signal) => {
       const pieces: BlobPart[] = [];
       let type = "";
       for await (const body of this.#stream(method, request, signal)) {

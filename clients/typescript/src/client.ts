@@ -10,7 +10,7 @@ import type { Tool } from "./tools.js";
 export class Client {
   readonly #stub: Calls["agents"];
 
-  /** `calls` reaches every RPC, with the same errors and retries: `calls.unary(calls.sandboxes.exec, {...})`. */
+  /** `calls` reaches every RPC, with the same errors and retries: `calls.unary(calls.sandboxes.statFile, {...})`. */
   constructor(readonly calls: Calls) {
     this.#stub = calls.agents;
   }
@@ -58,13 +58,18 @@ export class Client {
     return new Session(this.calls, info, options.tools);
   }
 
-  /** Newest first. */
+  /** Newest first. With `parentSessionId`, only the children of that session. */
   sessions(
-    options: Abortable & { state?: pb.Session_State; labels?: Record<string, string> } = {},
+    options: Abortable & {
+      state?: pb.Session_State;
+      labels?: Record<string, string>;
+      parentSessionId?: string;
+    } = {},
   ): AsyncGenerator<pb.Session> {
-    const labels = Object.entries(options.labels ?? {}).map((pair) => pair.join("="));
-    const request = { state: options.state, labels };
-    return this.calls.list(this.#stub.listSessions, request, (page) => page.sessions, options);
+    const { signal, ...filter } = options;
+    const request = { ...filter, labels: Object.entries(filter.labels ?? {}).map((pair) => pair.join("=")) };
+    fieldNames(pb.ListSessionsRequestSchema, request); // a filter that is dropped would match everything
+    return this.calls.list(this.#stub.listSessions, request, (page) => page.sessions, { signal });
   }
 
   /** A token with fewer rights, to hand to a browser or another service. */

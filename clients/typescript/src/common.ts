@@ -3,9 +3,8 @@
 export type { Abortable, Calls, ConnectOptions, Watching } from "./calls.js";
 export { Client } from "./client.js";
 export * from "./errors.js";
-export { http as httpOption } from "./gen/google/api/annotations_pb.js";
 export * as pb from "./gen/index.js";
-export { type Answerable, type Fields, newId } from "./inputs.js";
+export type { Answerable, Fields } from "./inputs.js";
 export { Run, type RunOptions } from "./run.js";
 export { type EventFilter, Session, type Settings, type TurnOptions } from "./session.js";
 export { type Tool, type ToolContext, tool } from "./tools.js";

@@ -1,6 +1,6 @@
 /** Turns convenient arguments into the API's messages. */
 
-import type { DescMessage, MessageInitShape } from "@bufbuild/protobuf";
+import { type DescField, type DescMessage, type MessageInitShape, ScalarType } from "@bufbuild/protobuf";
 import { InvalidArgument } from "./errors.js";
 import type * as pb from "./gen/index.js";
 
@@ -26,16 +26,44 @@ export function fieldNames(schema: DescMessage, fields: object): string[] {
       const known = Object.keys(schema.field).join(", ");
       throw new InvalidArgument("UNKNOWN_FIELD", `A ${schema.name} has no field ${key}. It has: ${known}.`);
     }
-    if (field.fieldKind === "enum" && typeof value !== "number") {
-      const remedy = `Write it as a value of pb.${schema.name}_${field.enum.name}.`;
-      throw new InvalidArgument("BAD_FIELD", `${key} is ${JSON.stringify(value)}. ${remedy}`);
-    }
-    if (field.message && field.fieldKind !== "map") {
-      for (const each of [value].flat())
-        if (each && typeof each === "object") fieldNames(field.message, each);
-    }
+    if (value !== null) for (const each of valuesOf(field, value)) checkValue(field, each);
     return [field.name];
   });
+}
+
+/** protobuf-es would take a lone object for an empty list, and a string for a list of its letters. */
+function valuesOf(field: DescField, value: unknown): unknown[] {
+  if (field.fieldKind === "list") return Array.isArray(value) ? value : refuse(field, "an array");
+  if (field.fieldKind === "map")
+    return isObject(value) ? Object.values(value) : refuse(field, "a plain object");
+  return [value];
+}
+
+/** protobuf-es would take "false" for true, and `undefined` in a map for the text "undefined". */
+function checkValue(field: DescField, value: unknown): void {
+  if (field.message) {
+    fieldNames(
+      field.message,
+      isObject(value) ? value : refuse(field, `the fields of a ${field.message.name}`),
+    );
+  } else if (field.enum) {
+    if (typeof value !== "number")
+      refuse(field, `a value of pb.${field.enum.parent?.name}_${field.enum.name}`);
+  } else if (field.scalar === ScalarType.STRING) {
+    if (typeof value !== "string") refuse(field, "text");
+  } else if (field.scalar === ScalarType.BOOL) {
+    if (typeof value !== "boolean") refuse(field, "true or false");
+  } else if (field.scalar === ScalarType.BYTES) {
+    if (!(value instanceof Uint8Array)) refuse(field, "a Uint8Array");
+  }
+}
+
+const isObject = (value: unknown): value is object =>
+  Object.prototype.toString.call(value) === "[object Object]";
+
+/** The value is not shown, since it may be a secret. */
+function refuse(field: DescField, wanted: string): never {
+  throw new InvalidArgument("BAD_FIELD", `${field.parent.name}.${field.localName} takes ${wanted}.`);
 }
 
 /** A string is a choice if the part offers it, in any letter case, and else the person's own words. */

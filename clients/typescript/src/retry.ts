@@ -39,6 +39,10 @@ export function typed(cause: unknown, address: string): errors.SandlotError {
   if (cause instanceof errors.SandlotError) return cause;
   if (!(cause instanceof ConnectError)) throw cause;
   const reason = cause.findDetails(ErrorInfoSchema)[0]?.reason;
+  if (!reason && cause.rawMessage.startsWith("serialize binary: ")) {
+    const message = `The request cannot be sent (${cause.rawMessage}). Check the types of its fields.`;
+    return new errors.InvalidArgument("BAD_FIELD", message, { cause });
+  }
   // Connect calls a stream that was cut in the middle of a message a protocol error.
   if (!reason && (LOST.includes(cause.code) || cause.rawMessage.startsWith("protocol error"))) {
     const remedy = "Start one with `sandlot serve`, or check the address and the TLS settings.";
@@ -50,7 +54,6 @@ export function typed(cause: unknown, address: string): errors.SandlotError {
 }
 
 export class Backoff {
-  retried = false;
   #deadline: number | undefined;
   #pause = FIRST_PAUSE_MS;
 
@@ -61,7 +64,6 @@ export class Backoff {
     const now = performance.now();
     this.#deadline ??= now + this.forMs;
     if (!PASSING_REASONS.includes(error.reason) || now >= this.#deadline) throw error;
-    this.retried = true;
     const pause = Math.min(this.#pause * (0.5 + Math.random() / 2), this.#deadline - now);
     this.#pause = Math.min(this.#pause * 2, LONGEST_PAUSE_MS);
     await new Promise<void>((resolve) => {

@@ -107,15 +107,16 @@ export class Run implements AsyncIterable<pb.Event> {
   async #callBack(): Promise<void> {
     const { onPermission, onQuestion, signal } = this.#options;
     const [session, asked] = [this.#session, this.#unanswered];
+    const pending = { pending: true, signal };
     if (asked?.case === "permissionRequested" && asked.value.state === pb.PermissionRequest_State.PENDING) {
-      if (onPermission) {
+      if (onPermission && (await isAmong(asked.value, session.permissionRequests(pending)))) {
         const verdict = await onPermission(await session.whole(asked.value, { signal }));
         const { ALLOW_ONCE, DENY } = pb.PermissionRequest_Decision;
         const decision = verdict === true ? ALLOW_ONCE : verdict || DENY;
         await unlessClosed(session.resolve(asked.value.id, decision, { signal }));
       }
     } else if (asked?.case === "questionAsked" && asked.value.state === pb.Question_State.PENDING) {
-      if (onQuestion) {
+      if (onQuestion && (await isAmong(asked.value, session.questions(pending)))) {
         const question = await session.whole(asked.value, { signal });
         const answers = await onQuestion(question);
         await unlessClosed(
@@ -129,28 +130,32 @@ export class Run implements AsyncIterable<pb.Event> {
   }
 
   /** Runs beside the reading, so that an agent's parallel calls stay parallel. */
-  async #callTool({ id, name }: pb.ToolRequest): Promise<void> {
+  async #callTool(request: pb.ToolRequest): Promise<void> {
+    const { id, name } = request;
     const session = this.#session;
     const tool = session.tools.find((each) => each.declaration.name === name);
     if (!tool) return;
     const waiting = new AbortController();
     this.#toolCalls.set(id, waiting);
     try {
-      // A run that is taken up again replays calls that were answered long ago.
-      for await (const request of session.toolRequests({ pending: true })) {
-        if (request.id !== id) continue;
-        const { inputJson } = await session.whole(request);
-        const result = await outcome(tool, inputJson, { signal: waiting.signal, requestId: id });
-        const answered = session.answerTool(id, result).catch((error) => {
-          if (!(error instanceof InvalidArgument || error instanceof ResourceExhausted)) throw error;
-          return session.answerTool(id, { output: error.message, isError: true }); // such as a result too large
-        });
-        return await unlessClosed(answered);
-      }
+      if (!(await isAmong(request, session.toolRequests({ pending: true })))) return;
+      const { inputJson } = await session.whole(request);
+      const result = await outcome(tool, inputJson, { signal: waiting.signal, requestId: id });
+      const answered = session.answerTool(id, result).catch((error) => {
+        if (!(error instanceof InvalidArgument || error instanceof ResourceExhausted)) throw error;
+        return session.answerTool(id, { output: error.message, isError: true }); // such as a result too large
+      });
+      await unlessClosed(answered);
     } finally {
       this.#toolCalls.delete(id);
     }
   }
+}
+
+/** A run that is read late, or taken up again, replays what was answered long ago. */
+async function isAmong({ id }: { id: string }, pending: AsyncIterable<{ id: string }>): Promise<boolean> {
+  for await (const each of pending) if (each.id === id) return true;
+  return false;
 }
 
 /** A request may be closed while its answer is on the way, as the next events then show. */

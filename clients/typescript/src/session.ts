@@ -4,7 +4,6 @@ import type { Abortable, Calls, Watching } from "./calls.js";
 import { NotFound } from "./errors.js";
 import * as pb from "./gen/index.js";
 import { type Answerable, answers, type Fields, fieldNames, newId } from "./inputs.js";
-import { Backoff } from "./retry.js";
 import { Run, type RunOptions } from "./run.js";
 import type { Tool } from "./tools.js";
 import { type Cuttable, owners, restore } from "./truncation.js";
@@ -157,12 +156,16 @@ export class Session {
   }
 
   async delete(options?: Abortable): Promise<void> {
-    const backoff = new Backoff(this.#calls.retryForMs);
+    let attempts = 0;
+    const attempt: Calls["agents"]["deleteSession"] = (...call) => {
+      attempts++;
+      return this.#stub.deleteSession(...call);
+    };
     try {
-      await this.#calls.unary(this.#stub.deleteSession, { sessionId: this.id }, options, backoff);
+      await this.#calls.unary(attempt, { sessionId: this.id }, options);
     } catch (error) {
       // After a retry, an earlier attempt arrived and its reply was lost.
-      if (!(error instanceof NotFound && backoff.retried)) throw error;
+      if (!(error instanceof NotFound && attempts > 1)) throw error;
     }
   }
 

@@ -43,11 +43,44 @@ test("errors are typed over both transports", async () => {
 
 test("bad input is refused, not dropped", async () => {
   assert.throws(() => sandlot.connect({ address: "nowhere" }), { reason: "BAD_ADDRESS" });
-  assert.throws(() => sandlot.connect({ token: "a\nb" }), { reason: "BAD_TOKEN" });
+  assert.throws(() => sandlot.connect({ token: "a\nb" }), { name: "Unauthenticated", reason: "BAD_TOKEN" });
   // @ts-expect-error
   await assert.rejects(create({ permissionPolicy: { default: 3 } }), { reason: "UNKNOWN_FIELD" });
   // @ts-expect-error
-  await assert.rejects(create({ mode: "PLAN" }), { reason: "BAD_FIELD" });
+  assert.throws(() => client.sessions({ label: { team: "a" } }), { reason: "UNKNOWN_FIELD" });
+  const mistyped: object[] = [
+    { mode: "PLAN" },
+    { sandbox: "bubblewrap" },
+    { permissionPolicy: { rules: { action: pb.PermissionPolicy_Action.DENY, command: "rm *" } } },
+    { mcpServers: [{ name: "files", command: "ls" }] },
+    { secrets: { KEY: undefined } },
+    { env: new Map([["A", "1"]]) },
+    { includeRaw: "false" },
+    { budget: { maxTokens: 1.5 } },
+  ];
+  for (const settings of mistyped) await assert.rejects(create(settings), { reason: "BAD_FIELD" });
+});
+
+test("nothing is exported by accident", () => {
+  const isError = (value: object) => "prototype" in value && value.prototype instanceof sandlot.SandlotError;
+  const names = Object.entries(sandlot).flatMap(([name, value]) => (isError(value) ? [] : [name]));
+  assert.deepEqual(names, ["Client", "Run", "SandlotError", "Session", "Transcript", "connect", "pb", "tool"]);
+});
+
+test("a run that is taken up calls back only for what still waits", async () => {
+  const [session, prompt] = [await create(), "PERMIT echo one\nASK\nPERMIT echo two"];
+  const first = await session.run(prompt, { onPermission: () => true, onQuestion: () => ["red"] });
+  for await (const { payload } of first) {
+    if (payload.case === "permissionRequested" && payload.value.title.includes("two")) break;
+  }
+  const asked: string[] = [];
+  const again = await session.run(prompt, {
+    id: first.id,
+    onPermission: ({ title }) => asked.push(title) > 0,
+    onQuestion: () => assert.fail("it was answered"),
+  });
+  await again.result();
+  assert.match(asked.join("\n"), /^.*echo two.*$/);
 });
 
 test("a signal ends the wait and not the turn", async () => {
@@ -130,6 +163,7 @@ test("update, export and delete", async () => {
   const session = await create({ labels: { team: "a" } });
   await (await session.run("SAY kept")).result();
   assert.equal((await all(client.sessions({ labels: { team: "a" } }))).length, 1);
+  assert.deepEqual(await all(client.sessions({ parentSessionId: session.id })), []);
   assert.deepEqual((await session.update({ labels: {} })).labels, {});
   assert.match(await (await session.export(pb.ExportSessionRequest_Format.MARKDOWN)).text(), /kept/);
   await session.delete();

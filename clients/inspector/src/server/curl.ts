@@ -1,12 +1,12 @@
 /** Writes any call as the curl command that makes it, from the HTTP rule in its descriptor. */
 
 import { create, type DescMethod, getOption, type JsonObject, toJson } from "@bufbuild/protobuf";
-import { httpOption } from "@sandlot/client";
+import { http } from "#client/gen/google/api/annotations_pb";
 
 const quote = (text: string) => `'${text.replaceAll("'", "'\\''")}'`;
 
 export function asCurl(method: DescMethod, request: object): string {
-  const { pattern, body } = getOption(method, httpOption);
+  const { pattern, body } = getOption(method, http);
   const fields = toJson(method.input, create(method.input, request as never)) as JsonObject;
   const take = (name: string) => {
     const key = method.input.fields.find((field) => field.name === name)?.jsonName ?? name;

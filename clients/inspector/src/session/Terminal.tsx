@@ -1,8 +1,9 @@
 /** A shell in the session's sandbox. It runs on the server, so it is still there after a reload. */
 
-import { NotFound, newId, pb } from "@sandlot/client";
+import { NotFound, pb } from "@sandlot/client";
 import { FitAddon } from "@xterm/addon-fit";
 import { Terminal as Xterm } from "@xterm/xterm";
+import { newId } from "#client/inputs";
 import "@xterm/xterm/css/xterm.css";
 import { useEffect, useRef, useState } from "react";
 import { Button } from "../parts/controls";
