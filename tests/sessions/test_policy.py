@@ -123,6 +123,12 @@ def test_an_allow_rule_passes_nothing_else(line):
         *("$CMD x", "r? x", "{rm,x}", "$'\\x72m' x", "r\\\nm x", "time { rm x; }", "ls '", ""),
         *('sh -c "$A"', "echo rm x | sh", "bash <<E\nrm x\nE", "env -S 'rm x'", ". <(echo rm x)"),
         *("cat <<E\n`rm x`\nE", "echo `echo \\`rm x\\``", "ls | xargs sh -c"),
+        *(
+            "ls | xargs -I{} rm {}",
+            "ls | xargs -I {} rm {}",
+            "ls | xargs -I {} {} x",
+            "nice --adjustment=5 rm x",
+        ),
     ],
 )
 def test_a_restricting_rule_finds_its_command(line):
@@ -137,10 +143,38 @@ def test_a_restricting_rule_finds_its_command(line):
         *("cat > a.sh <<'E'\nrm $(ls)\nE", "cat <<-E | wc\n\t$A ${B}\n\tE\nls", "[ -f a ] && echo ${A:-b}"),
         *('for f in *.py; do wc -l "$f"; done', "git commit -m \"$(cat <<'E'\nFix it\nE\n)\""),
         *("python -c \"\nprint('a')\n\"", "export A=1 B=$PATH", "find . -exec wc {} \\;", "grep -r 'a$' ."),
+        *("ls | xargs -I{} cp {} old", "ls | xargs -I {} cp {} old", "bash --version"),
     ],
 )
 def test_a_restricting_rule_leaves_ordinary_lines_alone(line):
     assert decide(policy(ALLOW, deny(command="rm *")), run(line), CWD) == Verdict(ALLOW, None)
+
+
+@pytest.mark.parametrize(
+    ("line", "action"),
+    [
+        *(
+            (f"git {it} push origin", DENY)
+            for it in ("-C app", "--no-pager", "-c a=b -C $APP", "--git-dir=x")
+        ),
+        *((f"git {it}", ALLOW) for it in ("-C app stash push", "-C $APP status", "commit -m push")),
+    ],
+)
+def test_a_restricting_rule_looks_past_the_options_before_a_subcommand(line, action):
+    rules = policy(ASK, deny(command="git push*"), allow(command="git *"))
+    assert decide(rules, run(line), CWD).action == action
+
+
+def test_an_allow_rule_does_not_look_past_options():
+    assert decide(policy(ASK, allow(command="git log*")), run("git -c core.pager=x log"), CWD).action == ASK
+
+
+@pytest.mark.parametrize(
+    ("target", "action"),
+    [("build/*", ALLOW), ("out/$NAME", ALLOW), ("/*", DENY), ("/$A", DENY), ("$A", DENY)],
+)
+def test_the_start_of_an_expanded_word_is_known(target, action):
+    assert decide(policy(ALLOW, deny(command="rm -rf /")), run(f"rm -rf {target}"), CWD).action == action
 
 
 def test_doubt_overrides_only_an_allow():
@@ -269,6 +303,9 @@ ADAPTER = Adapter("a", "Some Agent", None, None, frozenset(), asks_about=frozens
         (deny(path="~/.ssh/**"), "absolute"),
         (deny(path="**.env"), "between slashes"),
         (deny(category=READ), "Some Agent does not ask about READ calls (it asks about: COMMAND, EDIT)"),
+        (deny(tool="Bash(git push:*)"), "more than a name"),
+        (deny(tool="Write|Edit"), "more than a name"),
+        (deny(path="*.{pem,key}"), "braces"),
         (pb.PermissionRule(action=ASK, tool="mcp__a__*"), "does not ask about MCP"),
     ],
 )

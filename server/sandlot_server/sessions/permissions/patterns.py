@@ -34,9 +34,8 @@ def matches_command(written: str, command: str) -> bool:
 
 
 def may_match_command(written: str, start: str) -> bool:
-    """Whether it matches some command that has these first words."""
+    """Whether it matches some command that starts with this text."""
     head, star, _ = command_pattern(written).partition("*")
-    start = f"{start} " if start else ""
     return f"{head} ".startswith(start) or (bool(star) and start.startswith(head))
 
 

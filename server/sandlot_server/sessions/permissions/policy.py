@@ -13,7 +13,7 @@ from sandlot import v1 as pb
 from sandlot_server.agents.contract import Adapter
 from sandlot_server.errors import InvalidArgument
 from sandlot_server.sessions.permissions import patterns, shell
-from sandlot_server.sessions.permissions.shell_wrappers import wrapped_by
+from sandlot_server.sessions.permissions.shell_wrappers import without_options, wrapped_by
 
 MAX_RULES = 256
 MAX_PATTERN_LENGTH = 1024
@@ -135,11 +135,14 @@ def _parts(call: pb.ToolCall, cwd: str) -> Iterator[_Part]:
 
 
 def _command_part(words: shell.Words, needs_allowing: bool) -> _Part:
-    program, arguments = words[0], [word.text for word in words[1:]]
+    program = words[0]
     names = (program.text, posixpath.basename(program.text))
     known = [word.text for word in takewhile(lambda word: word.known, words)]
-    starts = tuple(" ".join([name, *known[1:]]) if known else "" for name in names)
-    spellings = tuple(" ".join([name, *arguments]) for name in names)
+    # However `build/*` is expanded, it starts with `build/`.
+    stem = "".join(re.findall(r"^[\w./-]+", words[len(known)].text)) if len(known) < len(words) else ""
+    starts = tuple(" ".join([name, *known[1:], stem]) if known else "" for name in names)
+    readings = (words[1:], *without_options(words[1:]))
+    spellings = tuple(" ".join([name, *(word.text for word in rest)]) for rest in readings for name in names)
     # A program named "git status" is not git.
     is_plain = program.known and program.text.split() == [program.text]
     return _Part(
@@ -196,6 +199,10 @@ def _mistake_in(rule: pb.PermissionRule) -> str:
             return f"has a {name} of over {MAX_PATTERN_LENGTH} characters. Shorten it with `*`."
         if pattern and not pattern.strip():
             return f"has a blank {name}. Give a pattern, or remove it."
+    if re.search(r"\||^\w+\(.*\)$", rule.tool):
+        return "has a tool that is more than a name. Give each tool a rule; arguments go in command or path."
+    if re.search(r"\{[^{}]*,[^{}]*\}", rule.path):
+        return "has a path with choices in braces, and only `*` is special. Give each choice a rule."
     if rule.command and rule.path:
         return "sets both command and path, which are decided apart. Make it two rules."
     if rule.command and rule.category not in (0, pb.ToolCall.COMMAND):

@@ -4,10 +4,12 @@ import posixpath
 import re
 import time
 from collections.abc import Iterator
+from itertools import islice
 
 from sandlot_server.sessions.permissions.shell import MAX_SECONDS, UNKNOWN, Line, Word, Words, split
 
 _MAX_UNWRAPPED = 200
+_MAX_READINGS = 16
 
 # Each runs its arguments as a command, after its options and this many operands.
 _WRAPPERS = {
@@ -33,6 +35,15 @@ def wrapped_by(commands: list[Words]) -> Line:
             found.files += line.files
             pending += line.commands
     return found
+
+
+def without_options(arguments: Words) -> list[Words]:
+    """The ways to read them if the options that come first are left out: `push` for `-C folder push`."""
+    return [
+        rest
+        for rest in islice(_after_options(arguments, assignments=False), _MAX_READINGS)
+        if rest != arguments
+    ]
 
 
 def _run_by(words: Words) -> Iterator[Words | str]:
@@ -71,6 +82,8 @@ def _run_by_wrapper(program: str, arguments: Words) -> Iterator[Words | str]:
 
 
 def _run_by_shell(arguments: Words) -> Iterator[Words | str]:
+    if arguments in ((Word("--version"),), (Word("--help"),)):
+        return
     flags = "".join(word.text for word in arguments if re.fullmatch(r"-[a-zA-Z]+", word.text))
     operands = [command[0] for command in _after_options(arguments, assignments=False)]
     if "c" in flags:
@@ -87,8 +100,8 @@ def _after_options(arguments: Words, operands: int = 0, assignments: bool = True
     after_option = False
     for at, word in enumerate(arguments):
         if word.text.startswith(("-", "+")):
-            after_option = True
-        elif assignments and re.match(r"\w+=", word.text):
+            after_option = "=" not in word.text and not word.text.endswith("{}")  # or it has its value
+        elif (assignments and re.match(r"\w+=", word.text)) or (after_option and word.text == "{}"):
             after_option = False
         else:
             if after_option or not operands or not word.known:
