@@ -12,6 +12,7 @@ from sandlot import v1 as pb
 from sandlot_server.errors import InvalidArgument, PermissionDenied
 from sandlot_server.sandboxes.contract import Command, TerminalSize
 from sandlot_server.sandboxes.one_shot import run_command
+from tests.support.archives import download, upload
 from tests.support.sandboxes import drain, read_until, run, shell, workspaces_in
 from tests.support.server import bare_environment
 
@@ -112,5 +113,12 @@ def test_the_builtin_agent_works_in_it_and_no_other_is_accepted(start_server):
     sandbox = pb.Sandbox(provider="agentos")
     session = server.session("builtin", sandbox=sandbox, permission_policy={"default_action": "ALLOW"})
     assert "on agentos" in session.ask("RUN echo on $(printenv HOSTNAME)")
-    with pytest.raises(grpc.RpcError, match="runs no native programs"):
-        server.session("claude", sandbox=sandbox)
+    archive = download(server.session())
+    for attempt in (
+        lambda: server.session("claude", sandbox=sandbox),
+        lambda: session.update(agent="fake"),
+        lambda: session.update(retry_policy={"fallbacks": [{"agent": "fake"}]}),
+        lambda: upload(server, archive, id="moved", sandbox=sandbox),
+    ):
+        with pytest.raises(grpc.RpcError, match="runs no native programs"):
+            attempt()

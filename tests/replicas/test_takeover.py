@@ -49,7 +49,8 @@ def test_claude_code_recalls_its_turns_after_a_takeover(cluster, lose_disk):
         shutil.rmtree(owner.data_dir)
     assert session.finish(cut).outcome == "FAILED SERVER_RESTART"
     assert "SAY walnut" in session.finish(queued).text
-    assert notices(session) == ["WORKSPACE_LOST"] * lose_disk  # and no hand-over as text
+    # That it has forgotten the cut turn, and no hand-over as text.
+    assert notices(session) == ["WORKSPACE_LOST"] * lose_disk + ["WARNING"]
     assert Box.of(heir, session).exec("cat file").stdout == ("" if lose_disk else "kept\n")
     assert session.get().cwd == str(Box.of(heir, session).folder)
 

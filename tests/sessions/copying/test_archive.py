@@ -1,5 +1,6 @@
 import json
 import random
+import signal
 from urllib.request import ProxyHandler, Request, build_opener
 
 import grpc
@@ -37,6 +38,21 @@ def test_an_imported_session_has_the_same_log_and_real_memory(server, session):
     assert moved.content(select(events, "turn_ended")[0].attachments[0].content_id) == b"attached"
     assert moved.ask("RECALL").startswith("SAY the password is ***")
     assert select(moved.events(), "notice") == []
+
+
+def test_an_import_says_that_the_agent_does_not_remember_a_turn_that_a_crash_cut(start_server):
+    server = start_server(CONFIG)
+    session = server.session("keeper")
+    saved = session.run("SAY one").turn
+    session.wait_for("item_delta", turn=(cut := session.start("SAY two\nHANG")))
+    server.stop(signal.SIGKILL)
+    server.start()
+    session.finish(cut)
+    result = upload(server, download(session), id="moved").run("RECALL")
+    [notice] = result.all("notice")
+    assert (result.text, notice.kind) == ("SAY one", pb.Notice.WARNING)
+    assert saved.id in notice.message
+    assert session.run("RECALL").all("notice") == [], "its own HOME has that turn"
 
 
 def test_no_secret_is_in_an_archive_and_an_import_can_bring_its_own(server, session):

@@ -68,6 +68,16 @@ def test_a_fork_from_before_a_swap_has_the_earlier_agent_and_its_own_memory(sess
     assert select(fork.events(), "notice") == []
 
 
+def test_right_after_a_swap_the_last_turn_is_still_the_default(session):
+    session.ask("SAY one")
+    session.update(agent="fake")
+    fork = session.fork()
+    assert (fork.get().agent, fork.ask("RECALL")) == ("keeper", "SAY one")
+    session.ask("SAY two")
+    with refused("INVALID_ARGUMENT", "UNSUPPORTED_FEATURE", saying="'fork'"):
+        session.fork()
+
+
 def test_the_same_id_gives_the_same_fork_and_another_request_is_refused(session):
     turn = session.run("SAY one").turn
     fork = session.fork(id="copy", turn_id=turn.id)

@@ -40,7 +40,7 @@ async def prepare(state: SessionState, requests: Requests, snapshots: Snapshots)
     def progress(step: str) -> None:
         state.announce(pb.Notice(kind=pb.Notice.INSTALL, message=step))
 
-    await require_runnable(services, session)
+    await _require_runnable(services, session.sandbox_id, session.agent)
     sandbox = await services.workspaces.open(session.sandbox_id, session.id)
     if folder := await services.workspaces.agents_folder(session.sandbox_id):
         program = await services.catalog.ensure_inside(adapter.id, sandbox, folder, progress)
@@ -90,8 +90,20 @@ async def prepare(state: SessionState, requests: Requests, snapshots: Snapshots)
 
 
 async def require_runnable(services: Services, session: pb.Session) -> None:
-    if not services.catalog.get(session.agent).outside:
-        await services.workspaces.require_native_programs(session.sandbox_id, session.agent)
+    """Its sandbox must be able to run every agent that may get its turns."""
+    routes = (services.profiles.find(session.profile) or pb.Profile()).routes
+    others: list[pb.AgentChoice | pb.Session] = [
+        session.own_choice,
+        *session.retry_policy.fallbacks,
+        *(services.profiles.settings_of(route.profile) for route in routes),
+    ]
+    for agent_id in dict.fromkeys([session.agent, *(each.agent for each in others if each.agent)]):
+        await _require_runnable(services, session.sandbox_id, agent_id)
+
+
+async def _require_runnable(services: Services, sandbox_id: str, agent_id: str) -> None:
+    if not services.catalog.get(agent_id).outside:
+        await services.workspaces.require_native_programs(sandbox_id, agent_id)
 
 
 def with_secrets(session: pb.Session, secrets: Mapping[str, str]) -> pb.Session:

@@ -69,7 +69,6 @@ class AgentSlot:
         conversation = state.note.conversation
         has_history = conversation.begun or conversation.needs_handover
         state.note.conversation = conversation.anew(needs_handover=has_history)
-        state.note.latest_snapshot = ""
         state.save_note()
         if has_history:
             message = (

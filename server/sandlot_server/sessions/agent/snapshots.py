@@ -59,6 +59,8 @@ class Snapshots:
             return
         name = notes.snapshot_note(state.note.latest_snapshot)
         snapshot = await notes.load(store, state.session.id, name, notes.Snapshot)
+        if snapshot is None or snapshot.agent != state.session.agent:  # it is from before a swap
+            return
 
         async def content(chunk_ids: list[str]) -> AsyncIterator[bytes]:
             for chunk_id in chunk_ids:
@@ -66,8 +68,16 @@ class Snapshots:
                 yield zlib.decompressobj().decompress(data or b"", CHUNK_BYTES)
 
         with anyio.CancelScope(shield=True):  # half of the files would pass for all of them
-            for path, chunk_ids in snapshot.files.items() if snapshot else ():
+            for path, chunk_ids in snapshot.files.items():
                 await home.write(path, content(chunk_ids))
+        if state.note.ahead_of_snapshot:
+            message = (
+                f"The agent's memory was last saved at the end of the turn {state.note.latest_snapshot}, and "
+                "it does not remember what came after. Tell it what it needs to know of that."
+            )
+            state.log.notice(state.turn_id, pb.Notice.WARNING, message)
+            state.note.ahead_of_snapshot = False
+            state.save_note()
 
     async def _store(self, home: Files, files: Sequence[FileInfo]) -> dict[FileInfo, list[str]]:
         log = self._state.log

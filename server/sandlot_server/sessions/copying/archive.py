@@ -25,6 +25,7 @@ from google.protobuf.message import DecodeError
 from sandlot import v1 as pb
 from sandlot_server.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 from sandlot_server.sessions import notes
+from sandlot_server.sessions.agent.launching import require_runnable
 from sandlot_server.sessions.commands import settings
 from sandlot_server.sessions.commands.lifecycle import same_session
 from sandlot_server.sessions.copying.draft import Draft, build, sandbox_like
@@ -63,6 +64,7 @@ class Manifest(Versioned):
     session: bytes = b""  # the Session as it was
     conversation: notes.Conversation = msgspec.field(default_factory=notes.Conversation)
     latest_snapshot: str = ""
+    ahead_of_snapshot: bool = False
 
 
 class _Pipe(io.RawIOBase):
@@ -91,7 +93,9 @@ async def export_session(services: Services, session_id: str) -> AsyncIterator[b
     ]
     if not all(ended and sequence <= session.last_sequence for _, sequence, ended in turns):
         raise FailedPrecondition("SESSION_BUSY", "A turn is running. Wait for it to end, or cancel it.")
-    manifest = Manifest(VERSION, session.SerializeToString(), note.conversation, note.latest_snapshot)
+    manifest = Manifest(
+        VERSION, session.SerializeToString(), note.conversation, note.latest_snapshot, note.ahead_of_snapshot
+    )
 
     async def events() -> AsyncIterator[bytes]:
         async for stored in scan(store, session_id, 0, session.last_sequence):
@@ -171,6 +175,7 @@ async def _import(
         fingerprint=services.vault.fingerprint(request),
         conversation=manifest.conversation,
         latest_snapshot=manifest.latest_snapshot,
+        ahead_of_snapshot=manifest.ahead_of_snapshot,
     )
     if await same_session(services, session.id, note.fingerprint):
         return
@@ -187,6 +192,7 @@ async def _import(
 
     head = session.last_sequence
     async with build(services, session, note) as draft:
+        await require_runnable(services, session)
         with archive.open("events") as log:
             needed = await _copy_events(_events(log), head, draft)
         for name in archive.namelist():

@@ -59,7 +59,11 @@ async def _fork_point(
     services: Services, session: pb.Session, turn_id: str
 ) -> tuple[Resource, notes.Snapshot]:
     store = services.store
-    turn_id = turn_id or (await notes.of_session(store, session.id)).latest_snapshot
+    if not turn_id:
+        note = await notes.of_session(store, session.id)
+        if note.ahead_of_snapshot:  # perhaps by many turns, of an agent whose memory is never saved
+            require(services.catalog.get(session.agent), Feature.FORK, "ForkSession")
+        turn_id = note.latest_snapshot
     turn = await store.get_resource(session.id, Kind.TURN, turn_id) if turn_id else None
     if turn_id and turn is None:
         raise not_found(Kind.TURN, turn_id)
