@@ -205,6 +205,23 @@ def test_a_change_of_the_parents_policy_reaches_a_running_child(server):
     assert outcomes(call) == [("COMPLETED", "denied")]
 
 
+def test_a_child_follows_its_parents_policy_in_later_turns_too(server):
+    parent = Parent(server, "worker", permission_policy=ALLOW_ALL)
+    assert outcomes(delegate(parent, "worker: PERMIT true")) == [("COMPLETED", "allowed")]
+    [child] = parent.children()
+    parent.session.update(permission_policy={"default_action": "DENY"})
+    assert child.ask("PERMIT true") == "denied"
+
+    parent.session.update(permission_policy={"default_action": "ASK"})
+    child.wait_for("permission_requested", turn=(waiting := child.start("PERMIT true")))
+    parent.session.update(permission_policy=ALLOW_ALL)
+    assert child.finish(waiting).text == "allowed"
+
+    child.update(permission_policy={"default_action": "DENY"})  # which is no copy, and stays
+    parent.session.update(permission_policy={"default_action": "ASK"})
+    assert child.ask("PERMIT true") == "denied"
+
+
 def test_depth_and_count_are_bounded_over_the_whole_tree(server):
     root = Parent(server, "manager", "worker", delegation={"max_depth": 2, "max_children": 3})
     delegate(root, "manager: SETTINGS\nHANG")

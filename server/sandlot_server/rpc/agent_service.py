@@ -74,7 +74,9 @@ class AgentService:
     async def UpdateSession(self, request: pb.UpdateSessionRequest, _: Call) -> pb.Session:
         await self._registry.command(
             request.session_id,
-            lambda live: lifecycle.update_session(live, request.session, request.update_mask.paths),
+            lambda live: lifecycle.update_session(
+                self._registry, live, request.session, request.update_mask.paths
+            ),
         )
         return await self._store.get_session(request.session_id)
 

@@ -19,6 +19,7 @@ from sandlot_server.errors import (
 from sandlot_server.sessions import notes
 from sandlot_server.sessions.agent.launching import require_runnable
 from sandlot_server.sessions.commands import settings
+from sandlot_server.sessions.delegation import inheritance
 from sandlot_server.sessions.ids import chosen_id
 from sandlot_server.sessions.live_session import LiveSession
 from sandlot_server.sessions.profiles import examples
@@ -122,7 +123,9 @@ async def place(services: Services, session: pb.Session) -> None:
         session.sandbox.ClearField(name)
 
 
-async def update_session(live: LiveSession, values: pb.Session, paths: Sequence[str]) -> None:
+async def update_session(
+    registry: Registry, live: LiveSession, values: pb.Session, paths: Sequence[str]
+) -> None:
     state = live.state
     names = _fields_to_update(state.session, values, paths)
     updated = pb.Session()
@@ -137,6 +140,8 @@ async def update_session(live: LiveSession, values: pb.Session, paths: Sequence[
     settings.settle_session(state.services, updated, secrets)
 
     changed = {name for name in _UPDATABLE if getattr(updated, name) != getattr(state.session, name)}
+    if changed & {"agent", "retry_policy"}:
+        await require_runnable(state.services, updated)
     needs_restart = bool((changed | (names & {"secrets"})) - _UPDATABLE_WHILE_RUNNING)
     if needs_restart:
         if state.running or state.queue:
@@ -155,6 +160,24 @@ async def update_session(live: LiveSession, values: pb.Session, paths: Sequence[
         live.agent.hand_over(previous_agent)
     live.agent.requests.reconsider()
     state.check_budgets()
+    if "permission_policy" in changed and state.note.children:
+        await state.log.committed()
+        await _tell_descendants(registry, state.session)
+
+
+async def _tell_descendants(registry: Registry, session: pb.Session) -> None:
+    """Those that are awake; the others look at their next turn. All of them share its sandbox."""
+
+    async def catch_up(child: LiveSession) -> None:
+        await inheritance.catch_up(child.state, child.agent.requests)
+
+    for other in registry.live_sessions():
+        its = other.state.session
+        if its.sandbox_id == session.sandbox_id and len(its.inherited_policies) > len(
+            session.inherited_policies
+        ):
+            with suppress(SandlotError):  # it was deleted, or the server is stopping it
+                await registry.command(its.id, catch_up)
 
 
 async def suspend_session(live: LiveSession) -> None:

@@ -4,12 +4,9 @@ from functools import partial
 from typing import Any
 
 from sandlot import v1 as pb
-from sandlot_server.errors import SandlotError
-from sandlot_server.sessions.delegation.rights import inherit_policy
+from sandlot_server.sessions.delegation import inheritance
 from sandlot_server.sessions.live_session import LiveSession
-from sandlot_server.sessions.permissions import policy
 from sandlot_server.sessions.permissions.requests import Pending
-from sandlot_server.sessions.state import failure
 from sandlot_server.sessions.turns import usage
 
 
@@ -49,17 +46,7 @@ class Bond:
                 self._relayed[copy.id] = pending
 
     def pass_policy_down(self) -> None:
-        parent, state = self._parent.state.session, self._child.state
-        if list(state.session.inherited_policies) == [parent.permission_policy, *parent.inherited_policies]:
-            return
-        inherit_policy(parent, state.session, state.services.profiles)
-        state.publish()
-        try:
-            for each in state.session.inherited_policies:
-                policy.validate(each, state.adapter)
-        except SandlotError as error:
-            state.stop_turn(failure(pb.TurnError.LIMIT, f"The parent's policy changed. {error.message}"))
-        self._child.agent.requests.reconsider()
+        inheritance.follow(self._parent.state.session, self._child.state, self._child.agent.requests)
 
     def _pass_answer_down(self, request_id: str, copy: Any) -> None:
         if copy.state != copy.CANCELLED:  # then the parent's turn is ending, and the child's with it

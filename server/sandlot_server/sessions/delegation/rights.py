@@ -48,9 +48,12 @@ def child_of(parent: pb.Session, name: str, profiles: Profiles) -> pb.Session:
 
 
 def inherit_policy(parent: pb.Session, child: pb.Session, profiles: Profiles) -> None:
+    """A child with no policy from its profile or from a caller has a copy of its parent's."""
+    profile = profiles.find(child.profile) or pb.Profile()
+    is_a_copy = all(child.permission_policy == each for each in child.inherited_policies[:1])
     del child.inherited_policies[:]
     child.inherited_policies.extend([parent.permission_policy, *parent.inherited_policies])
-    if not profiles.get(child.profile).session.HasField("permission_policy"):
+    if is_a_copy and not profile.session.HasField("permission_policy"):
         child.permission_policy.CopyFrom(parent.permission_policy)
 
 

@@ -9,6 +9,7 @@ from sandlot_server.errors import SandlotError
 from sandlot_server.sessions import moving, notes
 from sandlot_server.sessions.agent.process import AgentProcess
 from sandlot_server.sessions.agent.slot import AgentSlot
+from sandlot_server.sessions.delegation import inheritance
 from sandlot_server.sessions.features import support
 from sandlot_server.sessions.permissions.requests import Pending
 from sandlot_server.sessions.profiles import examples
@@ -53,6 +54,7 @@ class TurnRunner:
         await state.log.committed()
         await state.services.store.check_room()
         await moving.catch_up(state)
+        await inheritance.catch_up(state, self._agent.requests)
         text = await self._prompt_as_sent()
         message = pb.UserMessage(text=text, attachments=turn.attachments)
         state.items.add_whole(turn.id, pb.Item(user_message=message))

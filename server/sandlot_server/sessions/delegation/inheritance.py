@@ -1,0 +1,42 @@
+"""Keeps a child under the policies that its ancestors have now, during its task and after it."""
+
+from contextlib import suppress
+
+from sandlot import v1 as pb
+from sandlot_server.errors import NotFound, SandlotError
+from sandlot_server.sessions.delegation.rights import inherit_policy
+from sandlot_server.sessions.permissions import policy
+from sandlot_server.sessions.permissions.requests import Requests
+from sandlot_server.sessions.services import Services
+from sandlot_server.sessions.state import SessionState, failure
+
+
+def follow(parent: pb.Session, state: SessionState, requests: Requests) -> None:
+    if list(state.session.inherited_policies) != [parent.permission_policy, *parent.inherited_policies]:
+        inherit_policy(parent, state.session, state.services.profiles)
+        state.publish()
+        _stop_if_not_enforceable(state)
+        requests.reconsider()
+
+
+async def catch_up(state: SessionState, requests: Requests) -> None:
+    """For a child that no parent waits for, and so tells."""
+    if state.session.parent_session_id and state.parent is None:
+        with suppress(NotFound):  # it is being deleted with its parent
+            follow(await _as_of_now(state.services, state.session.parent_session_id), state, requests)
+        _stop_if_not_enforceable(state)  # the change may have come before this turn
+
+
+async def _as_of_now(services: Services, session_id: str) -> pb.Session:
+    session = await services.store.get_session(session_id)
+    if session.parent_session_id:
+        inherit_policy(await _as_of_now(services, session.parent_session_id), session, services.profiles)
+    return session
+
+
+def _stop_if_not_enforceable(state: SessionState) -> None:
+    try:
+        for each in state.session.inherited_policies:
+            policy.validate(each, state.adapter)
+    except SandlotError as error:
+        state.stop_turn(failure(pb.TurnError.LIMIT, f"The parent's policy changed. {error.message}"))
