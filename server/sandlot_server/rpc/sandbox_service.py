@@ -1,6 +1,5 @@
 """SandboxService: sandboxes, and the commands, processes and files in them."""
 
-import bisect
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
@@ -147,10 +146,15 @@ class SandboxService:
         except ValueError:
             raise InvalidArgument("BAD_PAGE", "page_token is not one of this list.") from None
         async with self._files(request.sandbox_id, call) as files:
-            found = await files.list(request.path or ".", recursive=request.recursive)
+            found = await files.list(
+                request.path or ".",
+                recursive=request.recursive,
+                after=after,
+                limit=paging.page_size(request) + 1,
+            )
 
         async def entries() -> Stream[tuple[str, pb.File], None]:
-            for info in found[bisect.bisect_right(found, after, key=lambda info: info.path) :]:
+            for info in found:
                 yield info.path.encode(errors="surrogateescape").hex(), transfers.describe(info)
 
         page, token = await paging.collect(request, entries())
