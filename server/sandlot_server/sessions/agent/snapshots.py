@@ -70,7 +70,7 @@ class Snapshots:
         with anyio.CancelScope(shield=True):  # half of the files would pass for all of them
             for path, chunk_ids in snapshot.files.items():
                 await home.write(path, content(chunk_ids))
-        if state.note.ahead_of_snapshot:
+        if state.note.ahead_of_snapshot and state.note.conversation.begun:
             message = (
                 f"The agent's memory was last saved at the end of the turn {state.note.latest_snapshot}, and "
                 "it does not remember what came after. Tell it what it needs to know of that."
