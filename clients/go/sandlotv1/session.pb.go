@@ -1143,7 +1143,7 @@ type ForkSessionRequest struct {
 
 	// The session.
 	SessionId string `protobuf:"bytes,1,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
-	// The last turn that the copy keeps; if unset, the latest that has ended.
+	// The last turn that the copy keeps; if unset, the latest at whose end the agent's memory was saved.
 	TurnId string `protobuf:"bytes,2,opt,name=turn_id,json=turnId,proto3" json:"turn_id,omitempty"`
 	// The id of the copy. Made up if unset; choose one to make a retry safe.
 	Id string `protobuf:"bytes,3,opt,name=id,proto3" json:"id,omitempty"`

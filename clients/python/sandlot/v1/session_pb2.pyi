@@ -713,7 +713,7 @@ class ForkSessionRequest(_message.Message):
     session_id: _builtins.str
     """The session."""
     turn_id: _builtins.str
-    """The last turn that the copy keeps; if unset, the latest that has ended."""
+    """The last turn that the copy keeps; if unset, the latest at whose end the agent's memory was saved."""
     id: _builtins.str
     """The id of the copy. Made up if unset; choose one to make a retry safe."""
     copy_workspace: _builtins.bool

@@ -693,7 +693,7 @@ export type ForkSessionRequest = Message<"sandlot.v1.ForkSessionRequest"> & {
   sessionId: string;
 
   /**
-   * The last turn that the copy keeps; if unset, the latest that has ended.
+   * The last turn that the copy keeps; if unset, the latest at whose end the agent's memory was saved.
    *
    * @generated from field: string turn_id = 2;
    */
