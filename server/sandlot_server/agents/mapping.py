@@ -6,7 +6,12 @@ import re
 
 from sandlot import v1 as pb
 
-_OVERFLOW = re.compile(r"context.{0,20}(length|window|limit)|prompt is too long|too many tokens", re.I)
+_OVERFLOW = re.compile(
+    r"context.{0,20}(length|window|limit|size)|(prompt|input) is too long|too many tokens"
+    r"|input token count.{0,20} exceeds|maximum prompt length",
+    re.I,
+)
+_BAD_KEY = re.compile(r"API key (not valid|expired)")  # Google says so with the status 400
 _STEP_STATUSES = {
     "in_progress": pb.Plan.Step.IN_PROGRESS,
     "inProgress": pb.Plan.Step.IN_PROGRESS,
@@ -53,7 +58,7 @@ def plan_step(text: str, status: str) -> pb.Plan.Step:
 
 def provider_error(status: int | None, message: str) -> pb.TurnError:
     """A failed model call, from its HTTP status, or None if there was no answer."""
-    if status in (401, 403):
+    if status in (401, 403) or _BAD_KEY.search(message):
         return pb.TurnError(kind=pb.TurnError.AUTH, message=message)
     if status == 429:
         return pb.TurnError(kind=pb.TurnError.RATE_LIMIT, message=message, retryable=True)

@@ -29,7 +29,6 @@ def failure(error: Json, otherwise: pb.TurnError.Kind.ValueType) -> pb.TurnError
     for value in (error.get("code"), data.get("status"), data.get("statusCode"), quoted and int(quoted[1])):
         if 400 <= (status := integer(value) or 0) < 600:
             return provider_error(status, message)
-    overflow = provider_error(None, message)
-    if overflow.kind == pb.TurnError.CONTEXT_OVERFLOW:
-        return overflow
+    if (by_words := provider_error(None, message)).kind != pb.TurnError.PROVIDER:
+        return by_words
     return pb.TurnError(kind=otherwise, message=message)

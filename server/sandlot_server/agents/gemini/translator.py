@@ -13,7 +13,6 @@ from sandlot_server.agents.gemini.mcp_failures import MCP_FAILED
 from sandlot_server.sandboxes.commands import shell_exit_code
 
 _NO_SUBJECT = "****\n"  # a thought starts with its subject in bold
-_BAD_KEY = re.compile(r"API key (not valid|expired)")
 _RETRY = re.compile(r"\[Retry \d+/\d+\] ")
 _COMMAND_RESULT = re.compile(
     r"Output: (?P<output>.*?)(?:\nExit Code: (?P<code>\d{1,3}))?(?:\nSignal: (?P<signal>\d{1,2}))?"
@@ -91,10 +90,7 @@ class GeminiTranslator(AcpTranslator):
         self._tokens = 0
 
     def prompt_failed(self, error: Json) -> None:
-        message = _unwrap(text(error.get("message")))
-        # Google answers a bad key with 400.
-        code = 401 if _BAD_KEY.search(message) else error.get("code")
-        super().prompt_failed(error | {"code": code, "message": message})
+        super().prompt_failed(error | {"message": _unwrap(text(error.get("message")))})
 
 
 def _unwrap(message: str) -> str:
