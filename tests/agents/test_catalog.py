@@ -32,6 +32,12 @@ def test_an_unknown_agent_gets_a_suggestion(catalog):
         catalog().describe("acp")
 
 
+def test_every_vendors_agent_can_use_a_login(catalog):
+    names = set(BUILT_IN) - {"builtin"}
+    agents = catalog(**dict.fromkeys(names, AgentConfig(use_login=True)))
+    assert [name for name in names if not agents.get(name).login_paths] == []
+
+
 def test_a_version_replaces_the_pinned_one(catalog):
     assert catalog(codex=AgentConfig(version="0.1.2")).describe("codex").version == "0.1.2"
 
@@ -66,6 +72,8 @@ def test_an_agent_that_cannot_be_installed_says_what_to_do(catalog):
         ("claude", AgentConfig(command=("x",), version="1.0.0"), "Remove one"),
         ("claude", AgentConfig(state_paths=("~/.claude",)), "under HOME"),
         ("claude", AgentConfig(state_paths=("a/../..",)), "under HOME"),
+        ("mine", AgentConfig(protocol="acp", command=("x",), use_login=True), "no login"),
+        ("builtin", AgentConfig(use_login=True), "no login"),
         ("claude", AgentConfig(version="../latest"), "exact one"),
     ],
 )

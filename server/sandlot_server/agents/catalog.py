@@ -142,6 +142,12 @@ class Catalog:
     def _has_adapter(self, name: str) -> bool:
         return name in BUILT_IN or name in self._plug_ins
 
+    def _has_login(self, name: str) -> bool:
+        try:
+            return bool(self._load(name).login_paths)
+        except FailedPrecondition:  # the agent is listed with that error
+            return True
+
     @functools.cached_property
     def _plug_ins(self) -> dict[str, str]:
         from importlib.metadata import entry_points
@@ -167,8 +173,8 @@ class Catalog:
                 raise mistake(f'state_paths has {str(path)!r}. Give a path under HOME, such as ".my-agent".')
         if config.loop and (protocol or agent_id) != "builtin":
             raise mistake('`loop` is only for the builtin agent. Remove it, or set protocol = "builtin".')
-        if config.use_login and (protocol or agent_id) == "builtin":
-            raise mistake("the builtin agent has no login. Remove `use_login`.")
+        if config.use_login and not self._has_login(protocol or agent_id):
+            raise mistake("Sandlot knows of no login for this agent. Remove `use_login`.")
         if config.command and config.version:
             raise mistake("`version` has no effect on a `command`. Remove one of them.")
         if config.version and not _EXACT_VERSION.fullmatch(config.version):

@@ -135,6 +135,7 @@ ADAPTER = replace(
     asks_about=frozenset({pb.ToolCall.COMMAND, pb.ToolCall.MCP}),
     command=("cursor-agent",),
     key_variable="CURSOR_API_KEY",
+    login_paths=(".config/cursor/auth.json",),
     verified=False,
     note=(
         "Needs a Cursor account and its cursor-agent program. Tested only against a scripted agent. "
