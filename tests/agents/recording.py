@@ -168,7 +168,7 @@ async def record(agent, folder):
             async def spawn(env=None):
                 return await sandbox.spawn(Command(launch.argv, {**launch.env, **(env or {})}, "", "session"))
 
-            spawner = SimpleNamespace(sandbox=sandbox, max_line_bytes=1 << 26, spawn=spawn)
+            spawner = SimpleNamespace(sandbox=sandbox, home=home, max_line_bytes=1 << 26, spawn=spawn)
             async with (launch.open_channel or open_json_lines)(spawner) as channel:
                 with anyio.fail_after(60):
                     text = "\n".join(await converse(agent, setup, channel))

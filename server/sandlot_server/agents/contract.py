@@ -8,6 +8,7 @@ grants, time anything out, or tell a cancel from a failure. To change a setting,
 again with its resume token.
 """
 
+import base64
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from sandlot_server.models.endpoint import Endpoint
 from sandlot_server.sandboxes.contract import Command, Home, Process, Sandbox
 
 Json = dict[str, Any]
+Answers = Sequence[pb.Question.Answer] | None  # None declines
+Ending = tuple[pb.Turn.StopReason.ValueType, pb.TurnError | None]  # the first arguments of `Output.finish`
 
 ATTACHMENTS = "attachments"  # under HOME: where the core saves the files that go with a prompt
 
@@ -85,6 +88,14 @@ class Setup:
 class Image:
     media_type: str
     data: bytes
+
+    @property
+    def base64(self) -> str:
+        return base64.b64encode(self.data).decode()
+
+    @property
+    def data_url(self) -> str:
+        return f"data:{self.media_type};base64,{self.base64}"
 
 
 @dataclass(frozen=True)
@@ -231,8 +242,7 @@ class Translator(Protocol):
         """After a denial the agent should go on with its turn."""
         raise _missing(Feature.PERMISSIONS)
 
-    def answer(self, key: str, answers: Sequence[pb.Question.Answer] | None) -> None:
-        """None declines."""
+    def answer(self, key: str, answers: Answers) -> None:
         raise _missing(Feature.QUESTIONS)
 
     def steer(self, prompt: Prompt) -> None:

@@ -10,9 +10,8 @@ from typing import Any
 from sandlot import v1 as pb
 from sandlot_server.agents import acp
 from sandlot_server.agents.acp.fields import table, tables, text
-from sandlot_server.agents.acp.requests import Answers
 from sandlot_server.agents.acp.translator import AcpTranslator
-from sandlot_server.agents.contract import Feature, Json, Launch, Output, Prompt, Setup
+from sandlot_server.agents.contract import Answers, Feature, Json, Launch, Output, Prompt, Setup
 
 _GO_AHEAD = "<sandlot-plan>The plan is approved. Carry it out.</sandlot-plan>"
 # Each describes a tool call that is in the log already.

@@ -33,6 +33,12 @@ def change_from_hunks(path: str, kind: pb.FileChange.Kind.ValueType, hunks: str,
     return pb.FileChange(path=path, kind=kind, diff=f"--- {old}\n+++ {new}\n{hunks}")
 
 
+def hunks_of(patch: str) -> str:
+    """A unified diff without its header."""
+    _, start, rest = patch.partition("\n@@ ")
+    return start.lstrip() + rest
+
+
 def change_from_texts(path: str, before: str | None, after: str | None, cwd: str) -> pb.FileChange:
     """A change between two texts, where None is no file."""
     lines = list(difflib.unified_diff(_lines(before), _lines(after)))[2:]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sandlot import v1 as pb
-from sandlot_server.agents.contract import Json
+from sandlot_server.agents.contract import Answers, Json
 
 NAME = "ask_user"
 DESCRIPTION = (
@@ -58,7 +58,7 @@ def _part(question: Json) -> pb.Question.Part:
     )
 
 
-def reply(parts: Sequence[pb.Question.Part], answers: Sequence[pb.Question.Answer] | None) -> str:
+def reply(parts: Sequence[pb.Question.Part], answers: Answers) -> str:
     """What the model is told."""
     if answers is None:
         return "The user declined to answer. Go on as you think best."

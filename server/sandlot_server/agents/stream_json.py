@@ -1,7 +1,5 @@
 """The content blocks of Anthropic's Messages API, which Claude Code and Amp both print as `stream-json`."""
 
-import base64
-
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Json, Prompt
 
@@ -10,11 +8,7 @@ def user_line(prompt: Prompt) -> Json:
     content: list[Json] = [
         {
             "type": "image",
-            "source": {
-                "type": "base64",
-                "media_type": image.media_type,
-                "data": base64.b64encode(image.data).decode(),
-            },
+            "source": {"type": "base64", "media_type": image.media_type, "data": image.base64},
         }
         for image in prompt.images
     ]

@@ -1,6 +1,6 @@
 """The agent's requests that wait for a person. Each gets exactly one response."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +8,10 @@ from sandlot import v1 as pb
 from sandlot_server.agents.acp.fields import tables, text
 from sandlot_server.agents.acp.forms import Form
 from sandlot_server.agents.acp.items import new_key
-from sandlot_server.agents.contract import Json, Output
+from sandlot_server.agents.contract import Answers, Json, Output
 from sandlot_server.agents.json_rpc import JsonRpcPeer
 
 CANCELLED: Json = {"outcome": {"outcome": "cancelled"}}
-
-Answers = Sequence[pb.Question.Answer] | None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Routes an ACP agent's messages, and runs its turns."""
 
-import base64
 import json
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +9,10 @@ from sandlot_server.agents.acp.failures import failure
 from sandlot_server.agents.acp.fields import table, text
 from sandlot_server.agents.acp.handshake import Handshake
 from sandlot_server.agents.acp.items import MESSAGE, THOUGHT, Items, new_key
-from sandlot_server.agents.acp.requests import Answers, Requests
+from sandlot_server.agents.acp.requests import Requests
 from sandlot_server.agents.acp.tool_calls import read_call
 from sandlot_server.agents.acp.usage import Cost, read_tokens
-from sandlot_server.agents.contract import Json, Output, Prompt, Setup, Translator
+from sandlot_server.agents.contract import Answers, Json, Output, Prompt, Setup, Translator
 from sandlot_server.agents.json_rpc import JsonRpcPeer
 
 _REQUEST_CANCELLED = -32800
@@ -83,8 +82,7 @@ class AcpTranslator(Translator):
         # A zero-width space survives trimming, and so keeps the text from being taken for a command.
         guard = "\u200b" if prompt.text.lstrip().startswith(("/", "$")) else ""
         blocks: list[Json] = [
-            {"type": "image", "mimeType": image.media_type, "data": base64.b64encode(image.data).decode()}
-            for image in prompt.images
+            {"type": "image", "mimeType": image.media_type, "data": image.base64} for image in prompt.images
         ]
         blocks.append({"type": "text", "text": guard + prompt.text})
         params = {"sessionId": self.handshake.session_id, "prompt": blocks}

@@ -14,11 +14,10 @@ _LOGIN_DIALOGUE = "No API key found"
 
 
 @asynccontextmanager
-async def open_channel(session_id: str, spawner: Spawner) -> AsyncIterator[Channel]:
+async def open_channel(spawner: Spawner) -> AsyncIterator[Channel]:
     channel = AmpChannel(spawner.max_line_bytes)
     async with spawner.sandbox.expose(channel.delegate.serve) as port, anyio.create_task_group() as tasks:
-        home = await spawner.sandbox.home(session_id)
-        await home.files.write(DELEGATE, channel.delegate.script(port).encode(), mode=0o700)
+        await spawner.home.files.write(DELEGATE, channel.delegate.script(port).encode(), mode=0o700)
         channel.process = await spawner.spawn()
         tasks.start_soon(channel.read_output)
         yield channel

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from functools import partial
 
 from sandlot_server.agents.amp.channel import open_channel
 from sandlot_server.agents.amp.delegate import DELEGATE
@@ -55,4 +54,4 @@ def launch(setup: Setup) -> Launch:
         },
     }
     files = {_SETTINGS: json.dumps(settings), ".config/amp/AGENTS.md": session.system_prompt}
-    return Launch(argv, env, files, partial(open_channel, session.id))
+    return Launch(argv, env, files, open_channel)

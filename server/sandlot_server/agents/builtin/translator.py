@@ -1,6 +1,5 @@
 """The loop speaks in the API's own messages, so this does little more than pass them on."""
 
-from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 import msgspec
@@ -9,7 +8,7 @@ from google.protobuf.json_format import ParseDict
 from sandlot import v1 as pb
 from sandlot_server.agents import question_tool
 from sandlot_server.agents.builtin.protocol import SKILLS, McpServer, Start
-from sandlot_server.agents.contract import Json, Output, Prompt, Setup, Translator
+from sandlot_server.agents.contract import Answers, Json, Output, Prompt, Setup, Translator
 from sandlot_server.config import Api
 from sandlot_server.config.schema import LoopConfig
 from sandlot_server.sandboxes.hosts import HostPattern
@@ -108,7 +107,7 @@ class BuiltinTranslator(Translator):
     def resolve(self, key: str, allowed: bool, message: str) -> None:
         self._out.send({"type": "reply", "id": key, **({"result": None} if allowed else {"error": message})})
 
-    def answer(self, key: str, answers: Sequence[pb.Question.Answer] | None) -> None:
+    def answer(self, key: str, answers: Answers) -> None:
         result = question_tool.reply(self._questions.pop(key), answers)
         self._out.send({"type": "reply", "id": key, "result": result})
 

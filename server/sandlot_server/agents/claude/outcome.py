@@ -1,12 +1,10 @@
 """How a turn ended. A failed model call is a `result` of subtype `success`, so the subtype says little."""
 
 from sandlot import v1 as pb
-from sandlot_server.agents.contract import Json
+from sandlot_server.agents.contract import Ending, Json
 from sandlot_server.agents.mapping import provider_error
 
-Outcome = tuple[pb.Turn.StopReason.ValueType, pb.TurnError | None]
-
-CANCELLED: Outcome = pb.Turn.CANCELLED, None
+CANCELLED: Ending = pb.Turn.CANCELLED, None
 
 # For failures whose HTTP status is missing or misleads.
 _KINDS = {
@@ -20,7 +18,7 @@ _KINDS = {
 }
 
 
-def outcome_of(result: Json, api_error: str) -> Outcome:
+def outcome_of(result: Json, api_error: str) -> Ending:
     """`api_error` is the `error` of the turn's last assistant line."""
     reason = result.get("terminal_reason") or ""
     if reason.startswith("aborted"):

@@ -2,16 +2,25 @@
 
 import itertools
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 from sandlot import v1 as pb
 from sandlot_server.agents.claude.calls import Calls
 from sandlot_server.agents.claude.messages import Messages
-from sandlot_server.agents.claude.outcome import CANCELLED, Outcome, failure_text, outcome_of
+from sandlot_server.agents.claude.outcome import CANCELLED, failure_text, outcome_of
 from sandlot_server.agents.claude.tools import question_parts
 from sandlot_server.agents.claude.usage import Usage
-from sandlot_server.agents.contract import MCP_CALL_SECONDS, OWN_MCP_SERVER, Json, Output, Prompt, Setup
+from sandlot_server.agents.contract import (
+    MCP_CALL_SECONDS,
+    OWN_MCP_SERVER,
+    Answers,
+    Ending,
+    Json,
+    Output,
+    Prompt,
+    Setup,
+)
 from sandlot_server.agents.stream_json import blocks_of, user_line
 
 # These repeat what other lines say, or are meant for a terminal's status bar.
@@ -52,7 +61,7 @@ class ClaudeTranslator:
         # It also starts turns by itself, so a result answers only the prompts that it has taken up.
         self._queued: set[str] = set()
         self._taken_up: set[str] = set()
-        self._outcome: Outcome | None = None
+        self._outcome: Ending | None = None
         self._api_error = ""
         self._interrupted = False
 
@@ -82,7 +91,7 @@ class ClaudeTranslator:
         else:
             self._respond(key, {"behavior": "allow"})
 
-    def answer(self, key: str, answers: Sequence[pb.Question.Answer] | None) -> None:
+    def answer(self, key: str, answers: Answers) -> None:
         response: Json = {"behavior": "allow"}  # which, with no answers, tells the model that none came
         if answers is not None and key in self._its_requests:
             arguments = self._its_requests[key]["input"]

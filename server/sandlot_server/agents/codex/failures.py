@@ -1,10 +1,8 @@
 """How a Codex turn ended, and why."""
 
 from sandlot import v1 as pb
-from sandlot_server.agents.contract import Json
+from sandlot_server.agents.contract import Ending, Json
 from sandlot_server.agents.mapping import provider_error
-
-Ending = tuple[pb.Turn.StopReason.ValueType, pb.TurnError | None]
 
 _STATUS_OF = {
     "unauthorized": 401,

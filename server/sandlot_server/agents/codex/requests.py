@@ -1,16 +1,14 @@
 """What Codex asks of its client: approvals, and answers to questions."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from sandlot import v1 as pb
 from sandlot_server.agents import question_tool
 from sandlot_server.agents.codex.work import Work
-from sandlot_server.agents.contract import Json, Output
+from sandlot_server.agents.contract import Answers, Json, Output
 from sandlot_server.agents.json_rpc import JsonRpcPeer
-
-Answers = Sequence[pb.Question.Answer] | None
 
 
 class Requests:

@@ -1,16 +1,15 @@
 """Speaks the app-server protocol: the handshake, and Codex's turns as one turn of Sandlot's."""
 
-import base64
 import hashlib
 from collections.abc import Callable
 
 from sandlot import v1 as pb
 from sandlot_server.agents import question_tool
-from sandlot_server.agents.codex.failures import Ending, describe, ending_of, rejection
+from sandlot_server.agents.codex.failures import describe, ending_of, rejection
 from sandlot_server.agents.codex.launch import thread_settings
-from sandlot_server.agents.codex.requests import Answers, Requests, developer_note
+from sandlot_server.agents.codex.requests import Requests, developer_note
 from sandlot_server.agents.codex.work import Thread, Work
-from sandlot_server.agents.contract import Json, Output, Prompt, Setup
+from sandlot_server.agents.contract import Answers, Ending, Json, Output, Prompt, Setup
 from sandlot_server.agents.json_rpc import JsonRpcPeer
 
 Handler = Callable[[Json], None]
@@ -151,8 +150,7 @@ class CodexTranslator:
     def steer(self, prompt: Prompt) -> None:
         self._unsent.append({"type": "text", "text": prompt.text})
         for image in prompt.images:
-            url = f"data:{image.media_type};base64,{base64.b64encode(image.data).decode()}"
-            self._unsent.append({"type": "image", "url": url})
+            self._unsent.append({"type": "image", "url": image.data_url})
         self._advance()
 
     def interrupt(self) -> None:

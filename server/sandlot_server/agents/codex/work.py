@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from sandlot import v1 as pb
 from sandlot_server.agents.codex import items
-from sandlot_server.agents.codex.failures import Ending
-from sandlot_server.agents.contract import Json, Output
+from sandlot_server.agents.contract import Ending, Json, Output
 from sandlot_server.agents.mapping import plan_step
 
 _ECHOES = ("userMessage", "hookPrompt", "functionCallOutput")

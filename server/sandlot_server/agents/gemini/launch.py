@@ -7,7 +7,6 @@ read, and `session/load`, unlike `session/new`, keeps those. So a new session is
 
 import json
 import re
-from functools import partial
 
 from sandlot_server.agents.contract import ATTACHMENTS, Json, Launch, Setup
 from sandlot_server.agents.gemini.mcp_failures import LOG_FILE, open_watching_log
@@ -63,7 +62,7 @@ def launch(setup: Setup) -> Launch:
     if not session.mcp_servers:
         return Launch(argv, env, files)
     env["GEMINI_DEBUG_LOG_FILE"] = f"{setup.home}/{LOG_FILE}"
-    return Launch(argv, env, files | {LOG_FILE: ""}, partial(open_watching_log, session.id))
+    return Launch(argv, env, files | {LOG_FILE: ""}, open_watching_log)
 
 
 def _model(setup: Setup) -> str:

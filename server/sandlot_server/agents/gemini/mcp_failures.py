@@ -51,7 +51,6 @@ def _answers_a_prompt(message: Json | Garbage) -> bool:
 
 
 @asynccontextmanager
-async def open_watching_log(session_id: str, spawner: Spawner) -> AsyncIterator[Channel]:
-    home = await spawner.sandbox.home(session_id)
+async def open_watching_log(spawner: Spawner) -> AsyncIterator[Channel]:
     async with open_json_lines(spawner) as channel:
-        yield _WatchingLog(channel, home.files)
+        yield _WatchingLog(channel, spawner.home.files)

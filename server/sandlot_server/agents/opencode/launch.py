@@ -106,8 +106,7 @@ async def _open_channel(setup: Setup, spawner: Spawner) -> AsyncIterator[Channel
 
     env = {}
     if catalogue := await anyio.to_thread.run_sync(_catalogue, setup):
-        home = await spawner.sandbox.home(setup.session.id)
-        await home.files.write(_CATALOGUE, catalogue.encode())
+        await spawner.home.files.write(_CATALOGUE, catalogue.encode())
         env["OPENCODE_MODELS_PATH"] = f"{setup.home}/{_CATALOGUE}"
     async with open_channel(spawner, env) as channel:
         yield channel

@@ -1,10 +1,10 @@
 """The permission requests and questions of one turn."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from sandlot import v1 as pb
-from sandlot_server.agents.contract import Json, Output
+from sandlot_server.agents.contract import Answers, Json, Output
 from sandlot_server.agents.opencode import tools
 from sandlot_server.agents.opencode.transcript import Transcript, call_key
 
@@ -84,7 +84,7 @@ class Requests:
         ]
         self._out.ask_question(event["id"], "", parts)
 
-    def answer(self, key: str, answers: Sequence[pb.Question.Answer] | None) -> None:
+    def answer(self, key: str, answers: Answers) -> None:
         if answers is None:
             self._post(f"/question/{key}/reject", {})
         else:

@@ -6,7 +6,7 @@ import msgspec
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Json
-from sandlot_server.agents.mapping import change_from_hunks, workspace_path
+from sandlot_server.agents.mapping import change_from_hunks, hunks_of, workspace_path
 from sandlot_server.agents.opencode.launch import COMMAND_PREFIX
 
 # These have events of their own, which become a Plan and a Question.
@@ -60,8 +60,7 @@ def _mcp_name(tool: str, servers: Iterable[str]) -> str:
 def add_changes(call: pb.ToolCall, metadata: Json, cwd: str) -> None:
     """Takes an edit's diffs from its permission request, the one place where all three tools give them."""
     for file in metadata.get("files") or [{"filePath": metadata["filepath"], "patch": metadata["diff"]}]:
-        _, mark, rest = file["patch"].partition("\n@@ ")
-        hunks = mark.lstrip() + rest
+        hunks = hunks_of(file["patch"])
         guess = pb.FileChange.ADDED if hunks.startswith("@@ -0,0 ") else pb.FileChange.MODIFIED
         kind = _CHANGE_KINDS.get(file["type"], pb.FileChange.MODIFIED) if "type" in file else guess
         change = change_from_hunks(file.get("movePath") or file["filePath"], kind, hunks, cwd)

@@ -1,11 +1,11 @@
 """The handshake, and which part of a turn each of OpenCode's events goes to."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from urllib.parse import quote
 
 from sandlot import v1 as pb
-from sandlot_server.agents.contract import Json, Output, Prompt, Setup
+from sandlot_server.agents.contract import Answers, Json, Output, Prompt, Setup
 from sandlot_server.agents.json_rpc import JsonRpcPeer
 from sandlot_server.agents.opencode.launch import PLAIN_EFFORT, chosen_model
 from sandlot_server.agents.opencode.turn import Turn, call_error
@@ -59,7 +59,7 @@ class OpenCodeTranslator:
     def resolve(self, key: str, allowed: bool, message: str) -> None:
         self._turn.requests.resolve(key, allowed, message)
 
-    def answer(self, key: str, answers: Sequence[pb.Question.Answer] | None) -> None:
+    def answer(self, key: str, answers: Answers) -> None:
         self._turn.requests.answer(key, answers)
 
     def list_models(self) -> None:

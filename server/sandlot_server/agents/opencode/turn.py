@@ -4,17 +4,14 @@ OpenCode's `idle` events come early, twice or not at all. What ends a turn is th
 call. That can overtake the last events, so a mark is then sent through the event stream, and awaited.
 """
 
-import base64
 from collections.abc import Callable, Iterator
 
 from sandlot import v1 as pb
-from sandlot_server.agents.contract import Json, Output, Prompt
+from sandlot_server.agents.contract import Ending, Json, Output, Prompt
 from sandlot_server.agents.json_rpc import JsonRpcPeer
 from sandlot_server.agents.mapping import provider_error
 from sandlot_server.agents.opencode.requests import Requests
 from sandlot_server.agents.opencode.transcript import Transcript
-
-Ending = tuple[pb.Turn.StopReason.ValueType, pb.TurnError | None]
 
 
 class Turn:
@@ -48,8 +45,7 @@ class Turn:
     def prompt(self, prompt: Prompt) -> None:
         parts: list[Json] = [{"type": "text", "text": prompt.text}]
         for image in prompt.images:
-            url = f"data:{image.media_type};base64,{base64.b64encode(image.data).decode()}"
-            parts.append({"type": "file", "mime": image.media_type, "url": url})
+            parts.append({"type": "file", "mime": image.media_type, "url": image.data_url})
         self._run({"parts": parts})
 
     def steer(self, prompt: Prompt) -> None:

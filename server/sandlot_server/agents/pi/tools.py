@@ -5,16 +5,12 @@ import json
 from sandlot import v1 as pb
 from sandlot_server.agents import question_tool
 from sandlot_server.agents.contract import Json
-from sandlot_server.agents.mapping import change_from_hunks, workspace_path
+from sandlot_server.agents.mapping import change_from_hunks, hunks_of, plan_step, workspace_path
 
-_STEP_STATUSES = {
-    "pending": pb.Plan.Step.PENDING,
-    "in_progress": pb.Plan.Step.IN_PROGRESS,
-    "completed": pb.Plan.Step.COMPLETED,
-}
+_STEP_STATUSES = ["pending", "in_progress", "completed"]
 _STEP = {
     "type": "object",
-    "properties": {"step": {"type": "string"}, "status": {"type": "string", "enum": list(_STEP_STATUSES)}},
+    "properties": {"step": {"type": "string"}, "status": {"type": "string", "enum": _STEP_STATUSES}},
     "required": ["step", "status"],
 }
 TODO_TOOL: Json = {
@@ -68,17 +64,12 @@ def text_of(result: Json) -> str:
 
 
 def plan_of(arguments: Json) -> pb.Plan:
-    return pb.Plan(
-        steps=[
-            pb.Plan.Step(text=str(s["step"]), status=_STEP_STATUSES[s["status"]]) for s in arguments["plan"]
-        ]
-    )
+    return pb.Plan(steps=[plan_step(str(step["step"]), step["status"]) for step in arguments["plan"]])
 
 
 def _set_change(call: pb.ToolCall, patch: str, added: bool, cwd: str) -> None:
-    _, start, hunks = patch.partition("\n@@ ")
     kind = pb.FileChange.ADDED if added else pb.FileChange.MODIFIED
-    change = change_from_hunks(call.paths[0], kind, start.lstrip() + hunks, cwd)
+    change = change_from_hunks(call.paths[0], kind, hunks_of(patch), cwd)
     if not patch:  # a binary file
         change.diff = ""
     del call.file_changes[:]

@@ -1,11 +1,10 @@
 """Speaks Pi's RPC mode: the handshake, and Pi's runs as one turn of Sandlot's."""
 
-import base64
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from sandlot import v1 as pb
-from sandlot_server.agents.contract import Json, Output, Prompt, Setup
+from sandlot_server.agents.contract import Answers, Json, Output, Prompt, Setup
 from sandlot_server.agents.pi.launch import EFFORTS, UNLISTED, VENDORS, model_of, resume_token
 from sandlot_server.agents.pi.work import Work
 
@@ -149,7 +148,7 @@ class PiTranslator:
     def resolve(self, key: str, allowed: bool, message: str) -> None:
         self._work.resolve(key, allowed, message)
 
-    def answer(self, key: str, answers: Sequence[pb.Question.Answer] | None) -> None:
+    def answer(self, key: str, answers: Answers) -> None:
         self._work.answer(key, answers)
 
     def _advance(self) -> None:
@@ -182,8 +181,7 @@ class PiTranslator:
             self._advance()
 
         images = [
-            {"type": "image", "mimeType": image.media_type, "data": base64.b64encode(image.data).decode()}
-            for image in prompt.images
+            {"type": "image", "mimeType": image.media_type, "data": image.base64} for image in prompt.images
         ]
         text = f" {prompt.text}" if prompt.text.startswith("/") else prompt.text  # or it would be a command
         self._sending = True

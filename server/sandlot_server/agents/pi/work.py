@@ -3,16 +3,13 @@
 import itertools
 import json
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sandlot import v1 as pb
 from sandlot_server.agents import question_tool
-from sandlot_server.agents.contract import Json, Output
+from sandlot_server.agents.contract import Answers, Ending, Json, Output
 from sandlot_server.agents.mapping import provider_error
 from sandlot_server.agents.pi import tools
-
-Ending = tuple[pb.Turn.StopReason.ValueType, pb.TurnError | None]
 
 # Pi keeps the HTTP status only in the error's text, which differs with the API.
 _STATUS = re.compile(r'(?:^|error \(|"code\\?": ?)([45]\d\d)\b')
@@ -167,7 +164,7 @@ class Work:
     def resolve(self, key: str, allowed: bool, message: str) -> None:
         self._reply(key, "allow" if allowed else f"The call was denied: {message or 'no reason was given.'}")
 
-    def answer(self, key: str, answers: Sequence[pb.Question.Answer] | None) -> None:
+    def answer(self, key: str, answers: Answers) -> None:
         self._reply(key, question_tool.reply(self._questions.pop(key), answers))
 
     def _reply(self, key: str, value: str) -> None:

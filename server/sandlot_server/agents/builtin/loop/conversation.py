@@ -25,10 +25,10 @@ from sandlot import v1 as pb
 from sandlot_server.agents.builtin.loop import history, plugin
 from sandlot_server.agents.builtin.loop.link import Link, Refused
 from sandlot_server.agents.builtin.loop.providers import model_for
-from sandlot_server.agents.builtin.loop.reporting import Outcome, Reporter, Retries, outcome_of
+from sandlot_server.agents.builtin.loop.reporting import Reporter, Retries, outcome_of
 from sandlot_server.agents.builtin.loop.tools import MAX_FILE_BYTES, Tools, shortened
 from sandlot_server.agents.builtin.protocol import HISTORY, Start
-from sandlot_server.agents.contract import Json
+from sandlot_server.agents.contract import Ending, Json
 
 _SUMMARY_TOKENS = 4000
 _SUMMARY_REQUEST = """\
@@ -117,7 +117,7 @@ class Conversation:
             m.BinaryContent(msgspec.convert(image["data"], bytes), media_type=image["media_type"])
             for image in command["images"]
         ]
-        outcome: Outcome = pb.Turn.COMPLETED, None
+        outcome: Ending = pb.Turn.COMPLETED, None
         try:
             await self._plugin.strategy(self._run, [command["text"], *images] if images else command["text"])
         except Exception as error:

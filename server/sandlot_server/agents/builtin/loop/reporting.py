@@ -11,9 +11,8 @@ from pydantic_ai.models import ModelRequestContext
 
 from sandlot import v1 as pb
 from sandlot_server.agents.builtin.loop.link import Link, Refused
+from sandlot_server.agents.contract import Ending
 from sandlot_server.agents.mapping import provider_error
-
-Outcome = tuple[pb.Turn.StopReason.ValueType, pb.TurnError | None]
 
 
 @dataclass
@@ -77,7 +76,7 @@ class Retries(RetryOnModelErrors[None]):
             raise
 
 
-def outcome_of(error: Exception, max_steps: int) -> Outcome:
+def outcome_of(error: Exception, max_steps: int) -> Ending:
     match error:
         case exceptions.RunCancelled():
             return pb.Turn.CANCELLED, None

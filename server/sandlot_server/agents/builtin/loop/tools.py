@@ -10,7 +10,7 @@ from pydantic_ai import Tool
 from sandlot import v1 as pb
 from sandlot_server.agents import question_tool
 from sandlot_server.agents.builtin.loop.link import Link, Refused
-from sandlot_server.agents.mapping import change_from_texts, workspace_path
+from sandlot_server.agents.mapping import change_from_texts, plan_step, workspace_path
 
 MAX_OUTPUT_CHARS = 30_000
 MAX_FILE_BYTES = 4 << 20
@@ -108,7 +108,7 @@ class Tools:
 
     async def update_plan(self, plan: list[Step]) -> str:
         """Shows the user your to-do list. Use it for work of several steps, and give the whole list."""
-        steps = [pb.Plan.Step(text=each.step, status=each.status.upper()) for each in plan]  # type: ignore[arg-type]
+        steps = [plan_step(each.step, each.status) for each in plan]
         self.plan_key = self.plan_key or self._link.new_key()
         self._link.item(self.plan_key, pb.Item(plan=pb.Plan(steps=steps)))
         return "The list is shown."
