@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 class Request:
     key: str
     messages: list
+    effort: str | None
 
     @property
     def text(self):
@@ -29,6 +30,7 @@ class Model(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.reply = reply
         self.requests = []
+        self.finish_reason = "stop"
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.config = (
             f'[endpoints.own]\napi = "openai-chat"\nbase_url = "{self.url}"\napi_key_env = "MODEL_KEY"\n'
@@ -43,7 +45,8 @@ class Model(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        request = Request(self.headers["authorization"].removeprefix("Bearer "), body["messages"])
+        key = self.headers["authorization"].removeprefix("Bearer ")
+        request = Request(key, body["messages"], body.get("reasoning_effort"))
         self.server.requests.append(request)
         reply = self.server.reply(request)
         if isinstance(reply, tuple):
@@ -60,7 +63,11 @@ class _Handler(BaseHTTPRequestHandler):
                 ],
             )
         streams = body.get("stream")
-        choice = {"index": 0, "finish_reason": "stop", "delta" if streams else "message": message}
+        choice = {
+            "index": 0,
+            "finish_reason": self.server.finish_reason,
+            "delta" if streams else "message": message,
+        }
         usage = {"prompt_tokens": 10, "completion_tokens": 1, "total_tokens": 11}
         kind = "chat.completion.chunk" if streams else "chat.completion"
         whole = json.dumps(

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 import subprocess
 import sys
 from contextlib import closing
@@ -9,8 +10,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+from mcp_types import CallToolResult
+from pydantic_ai.exceptions import ModelAPIError
+from pydantic_ai.messages import ModelResponse, TextPart
 
 from sandlot import v1 as pb
+from sandlot_server.agents.builtin.loop.mcp_tools import offered_name, text_of
+from sandlot_server.agents.builtin.loop.reporting import outcome_of, require_whole
 from sandlot_server.agents.catalog import Catalog
 from sandlot_server.config import AgentConfig
 from sandlot_server.config.schema import LoopConfig
@@ -96,6 +102,54 @@ def test_a_failed_model_call_is_tried_again_in_plain_sight(model, session):
     assert [(each.kind, "busy" in each.message) for each in result.all("notice")] == [(pb.Notice.RETRY, True)]
 
 
+@pytest.mark.parametrize(
+    ("reason", "outcome"), [("length", "LIMIT_REACHED LIMIT"), ("content_filter", "REFUSED")]
+)
+def test_a_reply_that_was_stopped_is_not_a_completed_turn(model, session, monkeypatch, reason, outcome):
+    model.reply = lambda _: "Half an"
+    monkeypatch.setattr(model, "finish_reason", reason)
+    result = session.run("Hello.")
+    assert (result.outcome, result.text) == (outcome, "Half an")
+
+
+def test_a_stream_that_broke_off_is_a_failure_worth_retrying():
+    with pytest.raises(ModelAPIError) as caught:
+        require_whole(ModelResponse([TextPart("Half an")], state="incomplete"))
+    stop_reason, error = outcome_of(caught.value, 1)
+    assert (stop_reason, error.kind, error.retryable) == (pb.Turn.FAILED, error.PROVIDER, True)
+
+
+def test_an_effort_reaches_a_model_that_nobody_knows(model, server):
+    model.reply = lambda _: "done"
+    server.session("builtin", endpoint="own", model="house-model", effort="high").ask("Go.")
+    assert model.requests[-1].effort == "high"
+
+
+def test_a_tilde_is_the_sessions_home(model, session):
+    results_of(model, session, ("write_file", {"path": "~/note", "content": "kept"}))
+    assert results_of(model, session, ("shell", {"command": "cat ~/note"})) == ["kept"]
+
+
+def test_no_two_mcp_tools_get_one_name():
+    names = ["mcp__s__a_b", "mcp__s__a.b", "mcp__s__a/b", f"mcp__{'s' * 60}__a", f"mcp__{'s' * 60}__b"]
+    offered = [offered_name(name) for name in names]
+    assert (offered[0], len(set(offered))) == (names[0], len(names))
+    assert all(re.fullmatch(r"[\w-]{1,64}", name) for name in offered)
+
+
+@pytest.mark.parametrize(
+    ("result", "text"),
+    [
+        ({"content": [], "structuredContent": {"n": 7}}, '{"n": 7}'),
+        ({"content": [{"type": "resource", "resource": {"uri": "file:///a", "text": "body"}}]}, "body"),
+        ({"content": [{"type": "resource_link", "uri": "file:///a", "name": "a"}]}, "[a](file:///a)"),
+        ({"content": [{"type": "image", "data": "", "mimeType": "image/png"}]}, "[image content]"),
+    ],
+)
+def test_all_text_in_an_mcp_result_reaches_the_model(result, text):
+    assert text_of(CallToolResult.model_validate(result)) == text
+
+
 def test_a_tools_failure_goes_back_to_the_model_and_changes_nothing(model, session, tmp_path):
     workspace = Path(session.get().cwd)
     (workspace / "twice").write_text("a a")
@@ -136,6 +190,12 @@ def test_an_edit_keeps_line_endings_and_the_mode_and_never_overwrites_a_newer_fi
     session.resolve(request, "ALLOW_ONCE")
     assert [item.status for item in session.finish(turn).items("tool_call")] == [pb.Item.FAILED]
     assert script.read_text() == "a person's work"
+
+
+def test_a_file_with_both_line_endings_can_be_edited(model, session):
+    (mixed := Path(session.get().cwd, "mixed")).write_bytes(b"a\r\nb\nc\n")
+    results_of(model, session, ("edit_file", {"path": "mixed", "old_string": "b\nc", "new_string": "1\n2"}))
+    assert mixed.read_bytes() == b"a\r\n1\n2\n"
 
 
 def long_work(model, steps):

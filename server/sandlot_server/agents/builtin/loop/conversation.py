@@ -25,7 +25,7 @@ from sandlot import v1 as pb
 from sandlot_server.agents.builtin.loop import history, plugin
 from sandlot_server.agents.builtin.loop.link import Link, Refused
 from sandlot_server.agents.builtin.loop.providers import model_for
-from sandlot_server.agents.builtin.loop.reporting import Reporter, Retries, outcome_of
+from sandlot_server.agents.builtin.loop.reporting import Reporter, Retries, outcome_of, require_whole
 from sandlot_server.agents.builtin.loop.tools import MAX_FILE_BYTES, Tools, shortened
 from sandlot_server.agents.builtin.protocol import HISTORY, Start
 from sandlot_server.agents.contract import Ending, Json
@@ -67,7 +67,7 @@ class Conversation:
         self._max_tokens = start.config.context_tokens
         self._plugin = plugin.load(start.config.plugins)
         self._model = model_for(start)
-        self._tools = Tools(link, start.cwd)
+        self._tools = Tools(link, start.cwd, start.home)
         self._reporter = Reporter(link)
         self._agent = Agent[None, str | None](
             self._model,
@@ -155,6 +155,7 @@ class Conversation:
                 )
             finally:
                 self._messages = m.repair_messages(messages) if messages else self._messages
+        require_whole(result.response)
         return result.output or ""
 
     async def _before_step(self, _: RunContext[None], messages: list[m.ModelMessage]) -> list[m.ModelMessage]:

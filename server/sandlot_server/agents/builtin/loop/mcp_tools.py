@@ -1,7 +1,9 @@
 """The tools of a session's MCP servers. A command runs in the sandbox, and a URL is reached from here."""
 
 import asyncio
+import json
 import re
+import zlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -16,6 +18,7 @@ from mcp.shared.message import SessionMessage
 from pydantic_ai import Tool
 
 from sandlot import v1 as pb
+from sandlot_server.agents.acp.fields import block_text
 from sandlot_server.agents.builtin.loop.link import Link, Refused
 from sandlot_server.agents.builtin.loop.tools import new_call, shortened
 from sandlot_server.agents.builtin.protocol import McpServer
@@ -68,14 +71,28 @@ def _tool(link: Link, server: McpServer, session: ClientSession, tool: types.Too
                 result = await session.call_tool(tool.name, arguments)
             except (MCPError, RuntimeError, ValueError) as error:
                 raise Refused(f"The MCP server failed: {error}") from None
-            texts = (getattr(block, "text", f"[{block.type} content]") for block in result.content)
-            call.output = "\n".join(texts)
+            call.output = text_of(result)
             if result.is_error:
                 raise Refused(shortened(call.output))
         return shortened(call.output)
 
-    offered = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:_MAX_NAME_LENGTH]
-    return Tool.from_schema(call_tool, offered, tool.description, tool.input_schema)
+    return Tool.from_schema(call_tool, offered_name(name), tool.description, tool.input_schema)
+
+
+def offered_name(name: str) -> str:
+    """One that every provider takes. A name that has to change gets a digest, so that no two become one."""
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:_MAX_NAME_LENGTH]
+    digest = f"_{zlib.crc32(name.encode()):08x}"
+    return name if plain == name else plain[: _MAX_NAME_LENGTH - len(digest)] + digest
+
+
+def text_of(result: types.CallToolResult) -> str:
+    if not result.content and result.structured_content is not None:
+        return json.dumps(result.structured_content, ensure_ascii=False)
+    blocks = (block.model_dump(mode="json", exclude_none=True) for block in result.content)
+    return "\n".join(
+        f"[{block['type']} content]" if (text := block_text(block)) is None else text for block in blocks
+    )
 
 
 @asynccontextmanager

@@ -1,16 +1,19 @@
 """Makes the model of an endpoint. Only that vendor's SDK is imported."""
 
-from typing import Any, cast
+from typing import Any
 
 from pydantic_ai.models import Model
-from pydantic_ai.settings import ModelSettings
 
 from sandlot_server.agents.builtin.protocol import Start
 
 
 def model_for(start: Start) -> Model:
     """The SDKs' own retries are off, since nobody would see them."""
-    settings: dict[str, Any] = {"thinking": start.effort} if start.effort else {}
+    settings: dict[str, Any] = {}
+    options: dict[str, Any] = {"settings": settings}
+    if start.effort:
+        settings["thinking"] = start.effort
+        options["profile"] = {"supports_thinking": True}  # or it is dropped for a model that is not known to
     if start.api == "anthropic-messages":
         from anthropic import AsyncAnthropic
         from pydantic_ai.models.anthropic import AnthropicModel
@@ -18,17 +21,13 @@ def model_for(start: Start) -> Model:
 
         anthropic = AsyncAnthropic(api_key=start.api_key, base_url=start.base_url, max_retries=0)
         settings["anthropic_cache"] = True
-        return AnthropicModel(
-            start.model,
-            provider=AnthropicProvider(anthropic_client=anthropic),
-            settings=cast(ModelSettings, settings),
-        )
+        return AnthropicModel(start.model, provider=AnthropicProvider(anthropic_client=anthropic), **options)
     if start.api == "gemini":
         from pydantic_ai.models.google import GoogleModel
         from pydantic_ai.providers.google import GoogleProvider
 
         google = GoogleProvider(api_key=start.api_key, base_url=start.base_url)
-        return GoogleModel(start.model, provider=google, settings=cast(ModelSettings, settings))
+        return GoogleModel(start.model, provider=google, **options)
 
     from openai import AsyncOpenAI
     from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
@@ -37,6 +36,6 @@ def model_for(start: Start) -> Model:
     openai = AsyncOpenAI(api_key=start.api_key, base_url=start.base_url, max_retries=0)
     provider = OpenAIProvider(openai_client=openai)
     if start.api == "openai-chat":
-        return OpenAIChatModel(start.model, provider=provider, settings=cast(ModelSettings, settings))
+        return OpenAIChatModel(start.model, provider=provider, **options)
     settings["openai_store"] = False  # the history is ours, and goes on with any provider
-    return OpenAIResponsesModel(start.model, provider=provider, settings=cast(ModelSettings, settings))
+    return OpenAIResponsesModel(start.model, provider=provider, **options)

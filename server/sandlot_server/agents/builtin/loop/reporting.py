@@ -76,6 +76,16 @@ class Retries(RetryOnModelErrors[None]):
             raise
 
 
+def require_whole(answer: m.ModelResponse) -> None:
+    """pydantic-ai takes any text for the answer, however the model's reply ended."""
+    if answer.finish_reason == "length":
+        raise exceptions.OutputTokenLimitExceeded("The reply reached the model's output limit.")
+    if answer.finish_reason == "content_filter":
+        raise exceptions.ContentFilterError("The model refused.")
+    if answer.finish_reason == "error" or answer.state == "incomplete":
+        raise exceptions.ModelAPIError(answer.model_name or "", "The model's reply broke off before its end.")
+
+
 def outcome_of(error: Exception, max_steps: int) -> Ending:
     match error:
         case exceptions.RunCancelled():

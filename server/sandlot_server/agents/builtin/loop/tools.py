@@ -35,9 +35,10 @@ def new_call(name: str, category: pb.ToolCall.Category.ValueType, title: str, ar
 
 
 class Tools:
-    def __init__(self, link: Link, cwd: str) -> None:
+    def __init__(self, link: Link, cwd: str, home: str) -> None:
         self._link = link
         self._cwd = cwd
+        self._home = home
         self.plan_key = ""  # of the turn's to-do list
 
     def all(self) -> list[Tool[None]]:
@@ -72,6 +73,7 @@ class Tools:
 
     async def read_file(self, path: str, first_line: _Count = 1, max_lines: _Count = 2000) -> str:
         """Returns lines of a text file."""
+        path = self._expanded(path)
         call = self._file_call("read_file", pb.ToolCall.READ, path, first_line=first_line)
         async with self._link.tool_call(call):
             if (data := await self._link.read(path, MAX_FILE_BYTES)) is None:
@@ -84,6 +86,7 @@ class Tools:
 
     async def write_file(self, path: str, content: str) -> str:
         """Creates a text file, with its folders, or replaces it."""
+        path = self._expanded(path)
         call = self._file_call("write_file", pb.ToolCall.EDIT, path, content=content)
         return await self._change(call, path, lambda _: content)
 
@@ -94,13 +97,15 @@ class Tools:
             if text is None:
                 raise Refused(f"There is no file {path}.")
             old, new = old_string, new_string
-            if "\r\n" in text and "\r" not in old + new:
+            # Models leave carriage returns out. A file may have both endings.
+            if "\r" not in old + new and "\r\n" in text and old.replace("\n", "\r\n") in text:
                 old, new = old.replace("\n", "\r\n"), new.replace("\n", "\r\n")
             count = text.count(old) if old else 0
             if count == 0 or (count > 1 and not replace_all):
                 raise Refused(f"old_string is in {path} {count} times. Read the file, and be exact.")
             return text.replace(old, new)
 
+        path = self._expanded(path)
         call = self._file_call(
             "edit_file", pb.ToolCall.EDIT, path, old_string=old_string, new_string=new_string
         )
@@ -119,6 +124,10 @@ class Tools:
         except ValueError as error:
             raise Refused(str(error)) from None
         return str(await self._link.request("ask", arguments=arguments))
+
+    def _expanded(self, path: str) -> str:
+        """As the shell reads it. Else a write would make a folder named ~ in the workspace."""
+        return self._home + path[1:] if path.startswith("~/") else path
 
     def _file_call(
         self, name: str, category: pb.ToolCall.Category.ValueType, path: str, **arguments: Any
