@@ -12,7 +12,7 @@ from urllib.parse import quote
 import anyio
 
 from sandlot import v1 as pb
-from sandlot_server.agents.contract import Channel, Json, Launch, Setup, Spawner
+from sandlot_server.agents.contract import MCP_CALL_SECONDS, Channel, Json, Launch, Setup, Spawner
 from sandlot_server.agents.opencode.catalogue import catalogue_of
 from sandlot_server.config import Api
 from sandlot_server.errors import InvalidArgument
@@ -123,7 +123,7 @@ def _config(setup: Setup) -> Json:
     plugin_options = {"privateVariables": _PRIVATE_VARIABLES, "commandPrefix": COMMAND_PREFIX}
     config: Json = {
         "permission": _PERMISSIONS,
-        "experimental": {"continue_loop_on_deny": True},
+        "experimental": {"continue_loop_on_deny": True, "mcp_timeout": MCP_CALL_SECONDS * 1000},
         "subagent_depth": 2,
         # A title costs a model call. And "*" above would hand the read-only sub-agent the edit tools.
         "agent": {"title": {"disable": True}, "explore": {"permission": {"edit": "deny"}}},

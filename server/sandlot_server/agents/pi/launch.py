@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sandlot import v1 as pb
 from sandlot_server.agents import question_tool
-from sandlot_server.agents.contract import Json, Launch, Setup
+from sandlot_server.agents.contract import MCP_CALL_SECONDS, Json, Launch, Setup
 from sandlot_server.agents.pi.tools import TODO_TOOL
 from sandlot_server.config import Api
 
@@ -115,7 +115,7 @@ def _mcp_server(server: pb.McpServer) -> Json:
     else:
         program, *arguments = server.command
         transport = {"command": program, "args": arguments, "env": _literals(server.env)}
-    return {**transport, "exposure": "direct"}
+    return {**transport, "exposure": "direct", "timeout": MCP_CALL_SECONDS}
 
 
 def _literals(values: Mapping[str, str]) -> Json:
