@@ -39,6 +39,13 @@ agent = "claude"
 endpoint = "scripted"
 routes = [{ profile = "large", min_prompt_chars = 100 }, { profile = "small" }]
 
+[profiles.own]
+agent = "builtin"
+endpoint = "scripted"
+model = "own-model"
+routes = [{ profile = "small", min_prompt_chars = 100 }]
+retry_policy.fallbacks = [{ model = "spare-model" }]
+
 [profiles.hopeful]
 agent = "fake"
 routes = [{ profile = "keyless" }, { profile = "b" }]
@@ -102,3 +109,13 @@ def test_one_conversation_across_real_agents(configured):
     assert answer.startswith("large-model")
     assert "swordfish" in answer
     assert session.get().agent == "codex"
+
+
+@pytest.mark.slow
+def test_the_builtin_agent_keeps_its_memory_through_a_route_and_a_fallback(configured):
+    session = start(configured, "own")
+    assert session.ask("The word is swordfish." + "x" * 100 + "\nMODEL") == "small-model"
+    answer = session.ask("FLAKY 1 401\nMODEL\nRECALL")
+    assert answer.startswith("spare-model")
+    assert ("swordfish" in answer, "sandlot-handover" in answer) == (True, False)
+    assert session.ask("MODEL") == "own-model"

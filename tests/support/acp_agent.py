@@ -1,5 +1,7 @@
 """A scripted ACP v1 agent. Standard library only: run it as `python -SE acp_agent.py`.
 
+It is one file, because an isolating sandbox is given only the files that an agent's command names.
+
 A prompt's commands are the lines at its end, one a line, run in order; what Sandlot adds in <sandlot-...>
 elements does not count. A prompt with none is echoed. Text with no tool call between is one message.
 

@@ -28,7 +28,7 @@ ATTACHMENTS = "attachments"  # under HOME: where the core saves the files that g
 
 # The MCP server with the session's own tools. It may have both a `url` and a `command`; the URL is better.
 OWN_MCP_SERVER = "sandlot"
-# A call to an MCP server may take long, or wait for a person. The core has the limits, so the agent needs none.
+# An MCP call may take long, or wait for a person. The core has the limits, so the agent needs none.
 MCP_CALL_SECONDS = 7 * 86_400
 
 

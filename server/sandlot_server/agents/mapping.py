@@ -62,6 +62,10 @@ def plan_step(text: str, status: str) -> pb.Plan.Step:
     return pb.Plan.Step(text=text, status=_STEP_STATUSES.get(status, pb.Plan.Step.PENDING))
 
 
+def output_limit() -> pb.TurnError:
+    return pb.TurnError(kind=pb.TurnError.LIMIT, message="The reply reached the model's output limit.")
+
+
 def provider_error(status: int | None, message: str) -> pb.TurnError:
     """A failed model call, from its HTTP status, or None if there was no answer."""
     if status in (401, 403) or _BAD_KEY.search(message):

@@ -215,6 +215,15 @@ def test_failures_have_their_kind(info, message, kind, retryable):
     assert ending == (pb.Turn.FAILED, pb.TurnError(kind=kind, message=message, retryable=retryable))
 
 
+@pytest.mark.parametrize(
+    ("reason", "stop_reason"),
+    [("max_output_tokens", pb.Turn.LIMIT_REACHED), ("content_filter", pb.Turn.REFUSED)],
+)
+def test_a_reply_that_was_stopped_is_no_failure_of_the_provider(reason, stop_reason):
+    error = {"message": f"Incomplete response returned, reason: {reason}", "codexErrorInfo": "other"}
+    assert ending_of({"status": "failed", "error": error})[0] == stop_reason
+
+
 def test_the_config_file_holds_any_endpoint_name_and_no_key():
     endpoint = Endpoint('a"\\\n\x7f😀', "openai-responses", "http://127.0.0.1:1/v1", "sk-secret")
     (config,) = ADAPTER.launch(Setup(pb.Session(cwd="/ws"), ["codex"], "/home", endpoint)).files.values()

@@ -38,6 +38,18 @@ def test_a_failure_has_the_providers_words(agent, status, words, kind):
     assert (pb.TurnError.Kind.Name(error.kind), error.message) == (kind, words)
 
 
+@pytest.mark.parametrize("recovers", [True, False])
+def test_replies_that_all_broke_off_fail_the_turn(agent, recovers):
+    agent.chunk("[Retry 2/3] NO_FINISH_REASON. Retrying in 2s...", THOUGHT)
+    agent.chunk("Half an")
+    if recovers:
+        agent.update("usage_update", used=120)
+    agent.reply({"stopReason": "end_turn"})
+    [(stop_reason, error, _)] = agent.all("finish")
+    assert stop_reason == (pb.Turn.COMPLETED if recovers else pb.Turn.FAILED)
+    assert recovers or (error.retryable and error.message.endswith("NO_FINISH_REASON"))
+
+
 def test_thinking_counts_as_output_of_the_model_that_did_the_work(agent):
     models = [{"model": name, "token_count": {"input_tokens": n}} for name, n in [("lite", 1), ("pro", 99)]]
     usage = {"inputTokens": 100, "outputTokens": 15, "thoughtTokens": 5, "totalTokens": 115}

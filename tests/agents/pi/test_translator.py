@@ -131,6 +131,14 @@ def test_the_status_is_read_from_each_apis_error(pi, message, kind, retryable):
     pi.out.finish.assert_called_once_with(pb.Turn.FAILED, error)
 
 
+@pytest.mark.parametrize("reason", ["refusal", "incomplete.content_filter", "content_filter", "SAFETY"])
+def test_a_refusal_is_no_failure_to_retry(pi, reason):
+    pi.prompt()
+    pi.replied("error", errorMessage="No.", rawStopReason=reason)
+    pi.says("agent_settled")
+    pi.out.finish.assert_called_once_with(pb.Turn.REFUSED, None)
+
+
 def test_long_output_keeps_streaming_when_only_its_tail_is_shown(pi):
     call = {"toolCallId": "a", "toolName": "bash", "args": {"command": "make"}}
     pi.says("tool_execution_start", **call)

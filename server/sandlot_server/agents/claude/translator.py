@@ -30,6 +30,7 @@ _NOISE = frozenset(
         "background_tasks_changed",
         "commands_changed",
         "keep_alive",
+        "model_refusal_no_fallback",
         "permission_denied",
         "rate_limit_event",
         "session_state_changed",

@@ -2,7 +2,7 @@
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Ending, Json
-from sandlot_server.agents.mapping import provider_error
+from sandlot_server.agents.mapping import output_limit, provider_error
 
 _STATUS_OF = {
     "unauthorized": 401,
@@ -27,6 +27,10 @@ def ending_of(turn: Json) -> Ending:
         return pb.Turn.CANCELLED, None
     error = turn.get("error") or {"message": "Codex failed, and did not say why."}
     message, info = describe(error), error.get("codexErrorInfo") or "other"
+    if message.endswith("reason: max_output_tokens"):
+        return pb.Turn.LIMIT_REACHED, output_limit()
+    if message.endswith("reason: content_filter"):
+        return pb.Turn.REFUSED, None
     if isinstance(info, dict):
         (details,) = info.values()
         return pb.Turn.FAILED, provider_error(details.get("httpStatusCode"), message)

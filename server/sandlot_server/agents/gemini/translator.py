@@ -10,10 +10,11 @@ from sandlot_server.agents.acp.translator import AcpTranslator
 from sandlot_server.agents.contract import Json, Output, Setup
 from sandlot_server.agents.gemini.launch import CHAT_ID
 from sandlot_server.agents.gemini.mcp_failures import MCP_FAILED
+from sandlot_server.agents.mapping import provider_error
 from sandlot_server.sandboxes.commands import shell_exit_code
 
 _NO_SUBJECT = "****\n"  # a thought starts with its subject in bold
-_RETRY = re.compile(r"\[Retry \d+/\d+\] ")
+_RETRY = re.compile(r"\[Retry (\d+)/(\d+)\] ")
 _COMMAND_RESULT = re.compile(
     r"Output: (?P<output>.*?)(?:\nExit Code: (?P<code>\d{1,3}))?(?:\nSignal: (?P<signal>\d{1,2}))?"
     r"(?:\nBackground PIDs: [\d, ]+)?\nProcess Group PGID: \d+",
@@ -25,6 +26,7 @@ class GeminiTranslator(AcpTranslator):
     def __init__(self, setup: Setup, out: Output) -> None:
         super().__init__(setup, out)
         self._tokens = 0  # of the running prompt
+        self._last_retry = ""  # why a call is on its last attempt, until that has a whole reply
         self.handshake.session_id = CHAT_ID
         # The model is on the command line, which also takes those that Gemini CLI does not list.
         self.handshake.wanted = pb.Session(cwd=setup.session.cwd, mcp_servers=setup.session.mcp_servers)
@@ -55,8 +57,10 @@ class GeminiTranslator(AcpTranslator):
         said = text(table(update.get("content")).get("text"))
         if update.get("sessionUpdate") != THOUGHT:
             super().update(items, update)
-        elif _RETRY.match(said) or table(update.get("_meta")).get("retry"):
+        elif (retry := _RETRY.match(said)) or table(update.get("_meta")).get("retry"):
             items.end_text()
+            if retry and int(retry[1]) + 1 >= int(retry[2]):
+                self._last_retry = _unwrap(said[retry.end() :]).partition(". Retrying")[0]
             self.out.notice(pb.Notice.RETRY, _unwrap(said.strip("_")))
         else:
             thought = said.removeprefix(_NO_SUBJECT)
@@ -72,6 +76,7 @@ class GeminiTranslator(AcpTranslator):
 
     def usage_update(self, update: Json) -> None:
         """Each model call reports only its input plus its output. The end of the prompt tells them apart."""
+        self._last_retry = ""
         if used := integer(update.get("used")):
             self._tokens += used
             self.out.add_usage(pb.Usage(input_tokens=used), self.model())
@@ -88,6 +93,13 @@ class GeminiTranslator(AcpTranslator):
         elif self._tokens:  # it failed or was cancelled
             self.out.settle_usage(pb.Usage(input_tokens=self._tokens), self.model())
         self._tokens = 0
+
+    def finish(self, reason: pb.Turn.StopReason.ValueType, error: pb.TurnError | None = None) -> None:
+        """When every attempt's reply is broken, it still says `end_turn`."""
+        cause, self._last_retry = self._last_retry, ""
+        if cause and reason == pb.Turn.COMPLETED:
+            reason, error = pb.Turn.FAILED, provider_error(None, f"The model gave no whole reply: {cause}")
+        super().finish(reason, error)
 
     def prompt_failed(self, error: Json) -> None:
         super().prompt_failed(error | {"message": _unwrap(text(error.get("message")))})

@@ -72,7 +72,7 @@ class OpenCodeTranslator:
         self._turn = turn
         self._handlers: dict[object, Callable[[Json], None]] = {
             "message.part.delta": turn.transcript.on_delta,
-            "message.part.updated": turn.transcript.on_part,
+            "message.part.updated": turn.on_part,
             "todo.updated": turn.transcript.on_todos,
             "session.compacted": turn.transcript.on_compacted,
             "permission.asked": turn.requests.on_permission_asked,

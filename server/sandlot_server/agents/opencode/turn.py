@@ -4,14 +4,17 @@ OpenCode's `idle` events come early, twice or not at all. What ends a turn is th
 call. That can overtake the last events, so a mark is then sent through the event stream, and awaited.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Ending, Json, Output, Prompt
 from sandlot_server.agents.json_rpc import JsonRpcPeer
-from sandlot_server.agents.mapping import provider_error
+from sandlot_server.agents.mapping import output_limit, provider_error
 from sandlot_server.agents.opencode.requests import Requests
 from sandlot_server.agents.opencode.transcript import Transcript
+
+_MAX_BROKEN_REPLIES = 4
 
 
 class Turn:
@@ -35,6 +38,8 @@ class Turn:
         self._mark = ""
         self._busy = False
         self._interrupted = False
+        self._broken_replies = Counter[str]()  # in a row, by session
+        self._gave_up = False
         self._held: list[Prompt] = []  # steering that could overtake the prompt
         self._asked = ""  # the latest user message
         self._steered = False
@@ -82,6 +87,18 @@ class Turn:
             self._last_answer = info
         else:
             self._asked = max(self._asked, info["id"])  # ids rise, and old messages are updated too
+
+    def on_part(self, event: Json) -> None:
+        """After a reply that does not say why it ended, OpenCode calls the model again, for ever."""
+        self.transcript.on_part(event)
+        part = event["part"]
+        if part["type"] == "step-finish" and part["reason"] == "unknown":
+            self._broken_replies[part["sessionID"]] += 1
+            if self._broken_replies[part["sessionID"]] == _MAX_BROKEN_REPLIES and not self._interrupted:
+                self._gave_up = True
+                self.interrupt()
+        elif part["type"] in ("step-finish", "tool"):
+            self._broken_replies[part["sessionID"]] = 0
 
     def on_error(self, event: Json) -> None:
         if "sessionID" not in event:
@@ -136,6 +153,9 @@ class Turn:
         self._out.fail(call_error(error))
 
     def _ending(self) -> Ending:
+        if self._gave_up:
+            message = f"The model's reply broke off before its end, {_MAX_BROKEN_REPLIES} times in a row."
+            return pb.Turn.FAILED, provider_error(None, message)
         if self._interrupted:
             return pb.Turn.CANCELLED, None
         if error := self._last_answer.get("error"):
@@ -165,8 +185,7 @@ def _failure(error: Json) -> Ending:
         case "ContentFilterError":
             return pb.Turn.REFUSED, None
         case "MessageOutputLengthError":
-            message = "The model reached its limit of output tokens."
-            return pb.Turn.LIMIT_REACHED, pb.TurnError(kind=pb.TurnError.LIMIT, message=message)
+            return pb.Turn.LIMIT_REACHED, output_limit()
         case _:
             return pb.Turn.FAILED, pb.TurnError(kind=pb.TurnError.AGENT_ERROR, message=message)
 

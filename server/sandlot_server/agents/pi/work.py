@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from sandlot import v1 as pb
 from sandlot_server.agents import question_tool
 from sandlot_server.agents.contract import Answers, Ending, Json, Output
-from sandlot_server.agents.mapping import provider_error
+from sandlot_server.agents.mapping import output_limit, provider_error
 from sandlot_server.agents.pi import tools
 
 # Pi keeps the HTTP status only in the error's text, which differs with the API.
 _STATUS = re.compile(r'(?:^|error \(|"code\\?": ?)([45]\d\d)\b')
+# Each API's own stop reasons. Pi makes an error of them all.
+_REFUSALS = frozenset({"refusal", "content_filter", "SAFETY", "PROHIBITED_CONTENT", "BLOCKLIST", "SPII"})
 
 
 @dataclass
@@ -182,10 +184,11 @@ def _prose(kind: str, text: str) -> pb.Item:
 
 def _ending_of(reply: Json) -> Ending:
     if reply["stopReason"] == "error":
+        if _REFUSALS.intersection((reply.get("rawStopReason") or "").split(".")):
+            return pb.Turn.REFUSED, None
         message = reply.get("errorMessage") or "The model call failed."
         status = _STATUS.search(message)
         return pb.Turn.FAILED, provider_error(int(status[1]) if status else None, message)
     if reply["stopReason"] == "length":
-        error = pb.TurnError(kind=pb.TurnError.LIMIT, message="The reply reached the model's output limit.")
-        return pb.Turn.LIMIT_REACHED, error
+        return pb.Turn.LIMIT_REACHED, output_limit()
     return pb.Turn.CANCELLED if reply["stopReason"] == "aborted" else pb.Turn.COMPLETED, None
