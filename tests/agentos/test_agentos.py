@@ -3,8 +3,8 @@
 import signal
 import socket
 from contextlib import aclosing
+from pathlib import Path
 
-import grpc
 import psutil
 import pytest
 
@@ -13,10 +13,15 @@ from sandlot_server.errors import InvalidArgument, PermissionDenied
 from sandlot_server.sandboxes.contract import Command, TerminalSize
 from sandlot_server.sandboxes.one_shot import run_command
 from tests.support.archives import download, upload
+from tests.support.driver import ALLOW_ALL, refused
 from tests.support.sandboxes import drain, read_until, run, shell, workspaces_in
-from tests.support.server import bare_environment
+from tests.support.server import bare_environment, until
 
 pytestmark = [pytest.mark.agentos, pytest.mark.anyio]
+
+
+def vms(pid=None):
+    return [child for child in psutil.Process(pid).children(recursive=True) if "agentos" in child.name()]
 
 
 @pytest.fixture
@@ -78,9 +83,6 @@ async def test_a_signal_reaches_the_command(sandbox):
 
 
 async def test_kill_keeps_the_output_and_leaves_no_process(sandbox):
-    def vms():
-        return [child for child in psutil.Process().children(recursive=True) if "agentos" in child.name()]
-
     async with aclosing(
         await sandbox.spawn(shell("echo before >&2; echo ready; sleep 600 & sleep 600"))
     ) as process:
@@ -108,17 +110,38 @@ async def test_what_it_lacks_is_refused(workspaces, sandbox, tmp_path):
         await workspaces.open(around.id)
 
 
-def test_the_builtin_agent_works_in_it_and_no_other_is_accepted(start_server):
-    server = start_server()
-    sandbox = pb.Sandbox(provider="agentos")
-    session = server.session("builtin", sandbox=sandbox, permission_policy={"default_action": "ALLOW"})
-    assert "on agentos" in session.ask("RUN echo on $(printenv HOSTNAME)")
-    archive = download(server.session())
+@pytest.fixture
+def session(server):
+    return server.session("builtin", sandbox={"provider": "agentos"}, permission_policy=ALLOW_ALL)
+
+
+def test_the_builtin_agent_runs_commands_and_edits_files_in_it(session):
+    result = session.run(
+        "WRITE a.txt one\nEDIT a.txt one two\nRUN cat a.txt > b.txt; printenv HOSTNAME; exit 3"
+    )
+    command = result.items("tool_call")[-1].tool_call
+    assert result.outcome == "COMPLETED"
+    assert ("agentos" in command.output, command.command.exit_code) == (True, 3)
+    assert [change.path for change in result.turn.file_changes] == ["a.txt", "b.txt"]
+    session.call("SuspendSession")
+    assert "two" in session.ask("READ b.txt")
+
+
+def test_cancelling_a_turn_ends_its_vm(server, session):
+    turn = session.start("RUN echo began > began; sleep 600")
+    until(Path(session.get().cwd, "began").exists)
+    assert (started := vms(server.process.pid))
+    assert session.finish(session.call("CancelTurn", turn_id=turn.id)).outcome == "CANCELLED"
+    assert not any(each.is_running() for each in started)
+
+
+def test_any_other_agent_is_refused(server, session):
+    sandbox, archive = {"provider": "agentos"}, download(server.session())
     for attempt in (
-        lambda: server.session("claude", sandbox=sandbox),
+        lambda: server.session(sandbox=sandbox),
         lambda: session.update(agent="fake"),
         lambda: session.update(retry_policy={"fallbacks": [{"agent": "fake"}]}),
         lambda: upload(server, archive, id="moved", sandbox=sandbox),
     ):
-        with pytest.raises(grpc.RpcError, match="runs no native programs"):
+        with refused("INVALID_ARGUMENT", "UNSUPPORTED_FEATURE", "runs no native programs"):
             attempt()
