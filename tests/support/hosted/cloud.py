@@ -170,7 +170,8 @@ class Cloud:
     async def destroy(self, box):
         await self.stop(box)
         self.boxes.pop(box.id, None)
-        remove_folder(self.folder / "disk/sandboxes" / box.labels["sandlot-sandbox"])  # read-only parts too
+        if sandbox_id := box.labels.get("sandlot-sandbox"):
+            remove_folder(self.folder / "disk/sandboxes" / sandbox_id)  # read-only parts too
 
     async def run(self, box, argv):
         assert box.running, "a command was sent to a sandbox that is not running"

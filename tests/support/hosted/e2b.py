@@ -49,7 +49,7 @@ class StandIn(Cloud):
     async def create(self, request):
         asked = await request.json()
         box = self.add(
-            labels=asked["metadata"],
+            labels=asked.get("metadata", {}),
             offline=asked.get("allow_internet_access") is False,
             image=asked["templateID"],
             cpus=asked.get("cpuCount"),
