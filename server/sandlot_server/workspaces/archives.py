@@ -106,6 +106,7 @@ async def unpack(
             ) from None
         await files.mkdir(path)
         total = pb.UploadArchiveResponse()
+        links: dict[str, set[str]] = {}  # that were there before, by folder
         for member in archive:
             target = posixpath.join(path, member.name)
             if member.isdir():
@@ -113,6 +114,11 @@ async def unpack(
             elif member.issym():
                 await files.link(target, member.linkname)
             else:
+                folder, name = posixpath.split(target)
+                if folder not in links:
+                    links[folder] = await _links_in(files, folder)
+                if name in links[folder]:  # a write would follow it
+                    await files.delete(target)
                 content = archive.extractfile(member)
                 assert content
                 small = member.isreg() and member.size <= _PIECE_BYTES
@@ -121,6 +127,13 @@ async def unpack(
                 total.size_bytes += content.tell()
             total.entries += 1
         return total
+
+
+async def _links_in(files: Files, folder: str) -> set[str]:
+    try:
+        return {posixpath.basename(info.path) for info in await files.list(folder) if info.kind == "symlink"}
+    except NotFound:
+        return set()
 
 
 async def _pieces(content: IO[bytes]) -> AsyncIterator[bytes]:

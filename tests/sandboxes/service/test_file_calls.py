@@ -162,6 +162,14 @@ def test_what_tar_itself_makes_can_be_unpacked(server):
     assert (box.read("out/a"), box.read("out/b")) == (b"hi\n", b"hi\n")
 
 
+def test_a_file_in_an_archive_replaces_a_link_and_not_its_target(server):
+    box = Box.create(server)
+    box.exec("mkdir d; echo kept > d/target; ln -s target d/inward; ln -s /nowhere outward")
+    box.upload(tar(("./d/inward", b"one"), ("outward", b"two"), ("new/inward", b"three")))
+    read = [box.read(path) for path in ("d/target", "d/inward", "outward", "new/inward")]
+    assert read == [b"kept\n", b"one", b"two", b"three"]
+
+
 GOOD = ("good", b"x" * 600)
 
 
