@@ -50,7 +50,7 @@ class Engine:
 
 @contextlib.contextmanager
 def run_engine(kind):
-    require(_PACKAGES[kind])
+    require(_PACKAGES[kind] | {"setpriv": "util-linux"})
     if os.geteuid():
         pytest.fail("starting a container engine needs root", pytrace=False)
     with tempfile.TemporaryDirectory(prefix="engine") as name, _cgroups(Path(name).name) as groups:
@@ -84,6 +84,7 @@ def _confined(command, groups):
     cover = "".join(f"mount --bind {group} {mount}; " for mount, group in groups.items())
     cover += "for d in /run /var/lib /etc/docker /dev/shm; do [ ! -d $d ] || mount -t tmpfs none $d; done; "
     return [
+        *("setpriv", "--pdeathsig", "KILL"),  # or a test run that is killed would leave an engine, as root
         *("sh", "-ec", f'{join} exec "$@"', "-", "unshare", "--cgroup"),
         *(
             "sh",
