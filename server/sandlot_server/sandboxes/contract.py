@@ -168,7 +168,7 @@ class Provider(Protocol):
         """Stops it, also if a server that was killed had started it. Repeatable; harmless if it is gone."""
 
     async def destroy(self, sandbox: pb.Sandbox) -> None:
-        """Repeatable; harmless if it is gone."""
+        """Repeatable; harmless if it is gone. Only a local one is sure to be suspended first."""
 
     async def delete_home(self, sandbox: pb.Sandbox, session_id: str) -> None:
         """Repeatable; harmless if it is gone."""

@@ -218,9 +218,12 @@ class Workspaces:
 
     async def agents_folder(self, sandbox_id: str) -> str:
         """Where agents are installed inside it. Empty if it can use the server's own copies."""
-        name = (await self._load(sandbox_id)).provider
-        local = (await self._registry.describe(name)).local_workspace
-        return "" if local else cast(Remote, self._registry.get(name)).agents_folder
+        if await self._is_local(record := await self._load(sandbox_id)):
+            return ""
+        return cast(Remote, self._registry.get(record.provider)).agents_folder
+
+    async def _is_local(self, record: pb.Sandbox) -> bool:
+        return (await self.provider(record.provider)).local_workspace
 
     async def list(self, after: str = "", limit: int = 100) -> Sequence[pb.Sandbox]:
         """In the order of their ids."""
@@ -295,6 +298,10 @@ class Workspaces:
             if not (record := await self._find(sandbox_id)):
                 return
             with anyio.CancelScope(shield=True):
+                if record.external_id and not await self._is_local(record):
+                    # Not suspended first: that can cost a snapshot, and fails for one that is broken.
+                    self._live.pop(sandbox_id, None)
+                    (self._started / sandbox_id).unlink(missing_ok=True)
                 await self._stop(record)
                 if record.external_id:
                     await self._registry.get(record.provider).destroy(record)
@@ -310,7 +317,7 @@ class Workspaces:
         """Raises NoCheckpoint if there can be none."""
         if not config.enabled:
             raise NoCheckpoint("The server's config file turns them off (checkpoints.enabled).", lasting=True)
-        if not (await self.provider(sandbox.provider)).local_workspace:
+        if not await self._is_local(sandbox):
             raise NoCheckpoint(f"The provider {sandbox.provider!r} keeps the files elsewhere.", lasting=True)
         return Repository(self._site, sandbox, session_id, config)
 

@@ -205,9 +205,6 @@ class SharedWorkspaces(Workspaces):
             await self._records.put_record(_REMADE, record.id, msgspec.json.encode(remade))
         await self._save(record)
 
-    async def _is_local(self, record: pb.Sandbox) -> bool:
-        return (await self.provider(record.provider)).local_workspace
-
     async def _leave_behind(self, record: pb.Sandbox, home: str) -> None:
         if await self._is_local(record) and await self._records.get_record(_left_on(home), record.id) is None:
             await self._records.put_record(_left_on(home), record.id, record.SerializeToString())

@@ -70,6 +70,16 @@ async def test_e2b_is_paused_also_for_a_team_that_cannot_drop_the_memory(workspa
     assert [box.running for box in cloud.boxes.values()] == [False]
 
 
+async def test_a_sandbox_that_its_vendor_cannot_suspend_is_still_destroyed(workspaces, cloud, monkeypatch):
+    async def fail(*_):
+        raise OSError("it is in an error state")
+
+    await workspaces.open("box")
+    monkeypatch.setattr("sandlot_server.sandboxes.vendors.e2b.Vendor.suspend", fail)
+    await workspaces.destroy("box")
+    assert (cloud.boxes, await workspaces.list()) == ({}, [])
+
+
 async def test_an_image_with_no_usable_python_is_explained(workspaces, add_program):
     add_program("python3", "echo python3 is 3.9.2 >&2; exit 1")
     with pytest.raises(FailedPrecondition, match=r"python3 is 3\.9\.2.*3\.11 or newer"):
