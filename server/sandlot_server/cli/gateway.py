@@ -1,7 +1,6 @@
 """`sandlot gateway`: the HTTP front by itself, as a sidecar of a server that has `--http off`."""
 
 import signal
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +13,7 @@ from sandlot_server.cli.serve.logs import configure_logging
 from sandlot_server.config import Config, load_config
 from sandlot_server.config.address import Address
 from sandlot_server.errors import InvalidArgument
+from sandlot_server.gateway.run_folder import run_folder
 from sandlot_server.gateway.supervisor import run_gateway
 
 _ADDRESS = "HOST:PORT|unix:PATH"
@@ -43,10 +43,10 @@ def gateway(
 async def _run(listen: Address, server: Address, config: Config) -> None:
     with (
         anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals,
-        tempfile.TemporaryDirectory(prefix="sandlot-") as folder,
+        run_folder() as folder,
     ):
         async with run_gateway(
-            listen=listen, upstream=server.path or server, config=config, run_dir=Path(folder), required=True
+            listen=listen, upstream=server.path or server, config=config, run_dir=folder, required=True
         ) as url:
             structlog.get_logger().info("serving", http=url, upstream=str(server))
             await anext(signals)

@@ -5,7 +5,6 @@ import os
 import resource
 import signal
 import sys
-import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from sandlot_server.config import Config
 from sandlot_server.config.address import Address
 from sandlot_server.config.schema import ReplicasConfig
 from sandlot_server.errors import InvalidArgument
+from sandlot_server.gateway.run_folder import run_folder
 from sandlot_server.models.endpoints import Endpoints
 from sandlot_server.models.prices import Prices
 from sandlot_server.observability.startup import observed
@@ -80,9 +80,7 @@ async def run_server(options: Options) -> None:
         front = await stack.enter_async_context(AsyncExitStack())
         private_socket = None
         if options.http:
-            private_socket = Path(
-                front.enter_context(tempfile.TemporaryDirectory(prefix="sandlot-")), "grpc.sock"
-            )
+            private_socket = front.enter_context(run_folder()) / "grpc.sock"
         address = await stack.enter_async_context(
             run_grpc(core, options.config, token, options.listen, private_socket, replica, options.advertise)
         )
