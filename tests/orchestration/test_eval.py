@@ -45,7 +45,10 @@ cases:
     prompt: FAIL 500 overloaded
 """
 CHECKS = """
+print("loading")
+
 def logged(result):
+    print("checking")
     assert (result.workspace / "log.txt").exists(), "no log"
     assert result.text == result.turn.output_text == result.items[-1].agent_message.text
 
@@ -64,18 +67,20 @@ def test_a_suite_with_every_kind_of_check_and_every_report(server, tmp_path, san
     (tmp_path / "checks.py").write_text(CHECKS)
     (tmp_path / "project").mkdir()
     (tmp_path / "project/given.txt").write_text("given")
-    flags = ["--json", "out/r.json", "--junit", "r.xml", "--html", "r.html"]
+    flags = ["--json", "--junit", "out/r.xml", "--html", "r.html"]
     ran = sandlot_command("eval", "suite.yaml", *flags, server=server)
 
     assert ran.returncode == 1, "one target is under the threshold"
-    allowed, asking = (line.split() for line in ran.stdout.splitlines()[1:])
-    assert (allowed[:3], allowed[-2:]) == (["allowed", "2/6", "33.3%"], ["$1.0000", "50%"])
-    assert asking[:3] == ["<i>asking", "0/6", "0%"]
+    report = json.loads(ran.stdout)
+    assert [(each["target"], each["passed"]) for each in report["targets"]] == [
+        ("allowed", 2),
+        ("<i>asking", 0),
+    ]
     assert "[12/12]" in ran.stderr
     assert [path.name for path in (tmp_path / "project").iterdir()] == ["given.txt"]
     assert not leftovers(server)
 
-    trials = json.loads((tmp_path / "out/r.json").read_text())["trials"]
+    trials = report["trials"]
     assert [(each["target"], each["repetition"]) for each in trials[:3]] == [
         ("allowed", 1),
         ("<i>asking", 1),
@@ -95,7 +100,7 @@ def test_a_suite_with_every_kind_of_check_and_every_report(server, tmp_path, san
     assert trials[4]["costUsd"] is None
     assert "overloaded" in trials[8]["failures"][0]
 
-    junit = ElementTree.parse(tmp_path / "r.xml")
+    junit = ElementTree.parse(tmp_path / "out/r.xml")
     assert [suite.get("failures") for suite in junit.iter("testsuite")] == ["4", "6"]
     assert junit.find(".//testcase[@name='wrong [2]']/system-out").text == MARKUP + "\\x1b[2J"
     page = (tmp_path / "r.html").read_text()
@@ -103,10 +108,10 @@ def test_a_suite_with_every_kind_of_check_and_every_report(server, tmp_path, san
     assert not any(text in page for text in ("<script", "<i>", "\x1b", "src=", "http://", "https://"))
     assert page.count("<svg") == 8
 
-    assert (
-        sandlot_command("eval", "suite.yaml", "--target", "allowed", "--repeat", 1, server=server).returncode
-        == 0
-    )
+    flags = ["--target", "allowed", "--repeat", 1, "--min-pass-rate", "33%"]
+    ran = sandlot_command("eval", "suite.yaml", *flags, server=server)
+    row = ran.stdout.splitlines()[1].split()
+    assert (ran.returncode, row[:3], row[-2:]) == (0, ["allowed", "1/3", "33.3%"], ["$0.5000", "50%"])
 
 
 def test_trials_run_side_by_side_and_a_failed_one_can_be_kept(server, tmp_path, sandlot_command):
@@ -141,7 +146,8 @@ def test_a_target_that_the_server_refuses_ends_the_run(server, tmp_path, sandlot
     assert not leftovers(server)
 
 
-def test_an_interrupt_leaves_nothing_on_the_server(server, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_nothing_on_the_server(server, tmp_path, number):
     (tmp_path / "s.yaml").write_text("targets: {a: {agent: fake}}\ncases: [{name: x, prompt: HANG}]")
     env = {**bare_environment(tmp_path), "SANDLOT_ADDRESS": server.address, "SANDLOT_TOKEN": server.token}
     with subprocess.Popen(
@@ -150,7 +156,7 @@ def test_an_interrupt_leaves_nothing_on_the_server(server, tmp_path):
         try:
             until(lambda: server.stub.ListSessions(pb.ListSessionsRequest(state="RUNNING")).sessions)
         finally:
-            command.send_signal(signal.SIGINT)
+            command.send_signal(number)
     assert command.returncode == 130
     assert not leftovers(server)
 

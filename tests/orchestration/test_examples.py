@@ -48,10 +48,10 @@ def test_a_program(tmp_path, name, lines):
 
 
 @pytest.mark.slow
-def test_the_suite(tmp_path, sandlot_command):
-    ran = sandlot_command("eval", EXAMPLES / "eval/suite.yaml", "--json", "report.json")
+def test_the_suite(sandlot_command):
+    ran = sandlot_command("eval", EXAMPLES / "eval/suite.yaml", "--json")
     assert ran.returncode == 0, ran.stderr
-    report = json.loads((tmp_path / "report.json").read_text())
+    report = json.loads(ran.stdout)
     figures = [(each["target"], each["passed"], each["toolSuccessRate"]) for each in report["targets"]]
     assert figures == [("claude", 2, 1), ("codex", 2, 1)]
     assert {(trial["inputTokens"], trial["outputTokens"]) for trial in report["trials"]} == {(200, 40)}

@@ -24,7 +24,7 @@ class AnyServer(options.Server):
     config: options.ConfigFile = None
 
     def open(self) -> AbstractContextManager[sandlot.Client]:
-        self.refuse_embedded_options(config=self.config)
+        self.refuse_unused(embedded=not self.address, config=self.config)
         return self.connect() if self.address else sandlot.embedded(config=self.config)
 
 

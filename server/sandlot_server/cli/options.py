@@ -63,8 +63,11 @@ class Server:
     def connect(self) -> sandlot.Client:
         return sandlot.connect(self.address, token=self.token, retry_for=FIRST_CONTACT_SECONDS)
 
-    def refuse_embedded_options(self, **options: object) -> None:
-        for name, value in options.items():
+    def refuse_unused(self, *, embedded: bool, **for_embedded: object) -> None:
+        """Refuses the options that are for the other kind of server."""
+        if embedded and self.token:
+            raise BadParameter("an embedded server is used. Drop it, or add --address.", param_hint="--token")
+        for name, value in for_embedded.items():
             if value and self.address:
                 raise BadParameter(
                     f"it is for an embedded server, but the one at {self.address} is used. "

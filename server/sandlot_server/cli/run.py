@@ -80,15 +80,19 @@ def run(
     """Give an agent a prompt, and follow its work.
 
     The answer goes to stdout and all else to stderr. The exit code is 0 only if the turn completed. Ctrl-C
-    cancels the turn. Unless SANDLOT_ADDRESS names a server, a private one is started for the run.
+    cancels the turn. Unless SANDLOT_ADDRESS names a server, an embedded one is started for the run.
     """
-    server.refuse_embedded_options(config=place.config, data_dir=place.data_dir)
+    embedded = _is_embedded(server, place)
+    server.refuse_unused(embedded=embedded, config=place.config, data_dir=place.data_dir)
     if not (settings.agent or place.profile or place.session_id):
         raise BadParameter(
             "name one, such as claude or codex; see `sandlot agents list`.", param_hint="--agent"
         )
-    if place.session_id and place.config and not place.data_dir:
-        raise BadParameter("an embedded server keeps sessions only with --data-dir.", param_hint="--session")
+    if place.config and not embedded:
+        raise BadParameter(
+            "it is for an embedded server, which keeps sessions only with --data-dir. Add that.",
+            param_hint="--config",
+        )
     for path in attach or ():
         path.open("rb").close()  # fails before there is a session to leave behind
     turn = {
@@ -105,7 +109,7 @@ def run(
     async def work() -> int:
         async with _client(server, place) as client:
             session, after = await _session(client, place, settings, sandbox)
-            if not _is_embedded(server, place):
+            if not embedded:
                 client.retry_for = options.RESTART_SECONDS
             try:
                 started = await session.run(**turn)  # type: ignore[arg-type]

@@ -1,15 +1,17 @@
 """`sandlot eval`: runs a suite's cases across agents and models, and reports how each did."""
 
 import dataclasses
+import signal
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import anyio
 import typer
+from anyio.abc import TaskStatus
 from typer import Argument, BadParameter, Option
 
 from sandlot import aio
@@ -17,7 +19,8 @@ from sandlot_server.cli import options
 from sandlot_server.cli.eval import reports, results
 from sandlot_server.cli.eval.results import Trial
 from sandlot_server.cli.eval.runner import Runner, plan
-from sandlot_server.cli.eval.suite import MAX_PARALLEL, MAX_REPEAT, Suite, read_suite
+from sandlot_server.cli.eval.suite import MAX_PARALLEL, MAX_REPEAT, Suite, read_rate, read_suite
+from sandlot_server.cli.main import FAILED, INTERRUPTED
 from sandlot_server.cli.screen import Screen, print_table
 from sandlot_server.cli.text import one_line
 from sandlot_server.errors import first_cause, suggest
@@ -27,26 +30,30 @@ from sandlot_server.errors import first_cause, suggest
 class Overrides:
     target: Annotated[list[str] | None, Option(metavar="NAME", help="Only this target.")] = None
     case: Annotated[list[str] | None, Option(metavar="NAME", help="Only this case.")] = None
-    repeat: Annotated[int | None, Option(metavar="N", min=1, max=MAX_REPEAT, help="Runs of each case.")] = (
+    repeat: Annotated[int | None, Option(metavar="N", min=1, max=MAX_REPEAT, help="Trials of each case.")] = (
         None
     )
     parallel: Annotated[int | None, Option(metavar="N", min=1, max=MAX_PARALLEL, help="Trials at once.")] = (
         None
     )
-    min_pass_rate: Annotated[float | None, Option(metavar="SHARE", min=0, max=1, help="The threshold.")] = (
-        None
-    )
+    min_pass_rate: Annotated[
+        str | None, Option(metavar="SHARE", help="What each target must pass, such as 0.9 or 90%.")
+    ] = None
 
     def applied_to(self, suite: Suite) -> Suite:
         targets = _chosen(self.target, suite.targets, "--target")
         cases = _chosen(self.case, [case.name for case in suite.cases], "--case")
+        try:
+            rate = suite.min_pass_rate if self.min_pass_rate is None else read_rate(self.min_pass_rate)
+        except ValueError as error:
+            raise BadParameter(str(error), param_hint="--min-pass-rate") from None
         return dataclasses.replace(
             suite,
             targets={name: session for name, session in suite.targets.items() if name in targets},
             cases=[case for case in suite.cases if case.name in cases],
             repeat=self.repeat or suite.repeat,
             parallel=self.parallel or suite.parallel,
-            min_pass_rate=suite.min_pass_rate if self.min_pass_rate is None else self.min_pass_rate,
+            min_pass_rate=rate,
         )
 
 
@@ -55,7 +62,7 @@ def evaluate(
     *,
     file: Annotated[Path, Argument(metavar="SUITE", help="A YAML file.", show_default=False)],
     overrides: Overrides,
-    json: Annotated[Path | None, Option(metavar="FILE", help="Write every result as JSON.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print every result as JSON, not the table.")] = False,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a report with charts.")] = None,
     keep_failed: Annotated[bool, Option("--keep-failed", help="Keep failed trials on the server.")] = False,
@@ -65,13 +72,14 @@ def evaluate(
     """Run a suite's cases on each of its targets, each time in a fresh sandbox.
 
     The exit code is 0 only if every target reaches the suite's pass rate. Unless SANDLOT_ADDRESS names a
-    server, a private one is started for the run.
+    server, an embedded one is started for the run.
     """
-    server.refuse_embedded_options(config=config)
+    server.refuse_unused(embedded=not server.address, config=config)
     if keep_failed and not server.address:
-        raise BadParameter("a private server keeps nothing. Add --address.", param_hint="--keep-failed")
-    suite = overrides.applied_to(read_suite(file))
-    formats = ((json, reports.as_json), (junit, reports.as_junit), (html, reports.as_html))
+        raise BadParameter("an embedded server keeps nothing. Add --address.", param_hint="--keep-failed")
+    with redirect_stdout(sys.stderr):  # what a suite's Python prints is no part of the report
+        suite = overrides.applied_to(read_suite(file))
+    formats = ((junit, reports.as_junit), (html, reports.as_html))
     outputs = {path: render for path, render in formats if path}
     for path in outputs:  # fails before anything is spent, and leaves no earlier run's verdict behind
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -91,8 +99,11 @@ def evaluate(
         async with connecting as client:
             await anext(client.agents())  # a wrong address or token is no trial's failure
             client.retry_for = options.RESTART_SECONDS if server.address else client.retry_for
-            with _progress(len(trials)) as on_done:
-                await Runner(client, suite, keep_failed).run(trials, on_done)
+            with redirect_stdout(sys.stderr), _progress(len(trials)) as on_done:
+                async with anyio.create_task_group() as tasks:
+                    await tasks.start(_stop_on_signal)
+                    await Runner(client, suite, keep_failed).run(trials, on_done)
+                    tasks.cancel_scope.cancel()
 
     try:
         anyio.run(work)
@@ -101,11 +112,22 @@ def evaluate(
     report = results.summarize(suite.name, suite.min_pass_rate, trials)
     for path, render in outputs.items():
         path.write_bytes(render(report))
-    header, *rows = results.table(report)
-    print_table([[cell.upper() for cell in header], *rows])
+    if as_json:
+        print(reports.as_json(report))
+    else:
+        header, *rows = results.table(report)
+        print_table([[cell.upper() for cell in header], *rows])
     if not report.passed:
         Screen().note(f"Not every target passed {results.percent(suite.min_pass_rate)} of its trials.", "red")
-        raise typer.Exit(1)
+        raise typer.Exit(FAILED)
+
+
+async def _stop_on_signal(*, task_status: TaskStatus[None]) -> None:
+    """As Ctrl-C does, so that a cancelled CI job leaves no trial running on the server."""
+    with anyio.open_signal_receiver(signal.SIGTERM) as signals:
+        task_status.started()
+        await anext(signals)
+    raise typer.Exit(INTERRUPTED)
 
 
 def _chosen(given: list[str] | None, known: Collection[str], flag: str) -> Collection[str]:

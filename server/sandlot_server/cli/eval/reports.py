@@ -1,5 +1,6 @@
 """A report as JSON, JUnit XML or one HTML file. In each, what agents wrote stays text."""
 
+import json
 from importlib import resources
 from xml.etree import ElementTree
 
@@ -12,8 +13,8 @@ from sandlot_server.cli.text import printable
 _SHOWN_CHARS = 10_000
 
 
-def as_json(report: Report) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(report)) + b"\n"
+def as_json(report: Report) -> str:
+    return json.dumps(msgspec.to_builtins(report))
 
 
 def as_junit(report: Report) -> bytes:

@@ -100,7 +100,7 @@ class Runner:
             **fields, attachments=case.attachments, on_permission=deny, on_question=lambda _: None
         )
         turn = await run.result()
-        items = [item async for item in session.items(turn_id=turn.id)]
+        items = [await session.whole(item) async for item in session.items(turn_id=turn.id)]
         _measure(trial, turn, items)
         if turn.stop_reason != pb.Turn.COMPLETED:
             trial.failures.append(

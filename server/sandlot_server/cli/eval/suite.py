@@ -1,6 +1,6 @@
 """A suite file. Its sessions and turns are written with the API's own field names."""
 
-import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,15 @@ class Suite:
 
 def read_suite(path: Path) -> Suite:
     return _Reader(path).suite()
+
+
+def read_rate(text: str) -> float:
+    """Raises ValueError for a mistake."""
+    text = text.strip()
+    with suppress(ValueError):
+        if 0 <= (rate := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) <= 1:
+            return rate
+    raise ValueError(f"expected a share such as 0.9 or 90%, not {text!r}.")
 
 
 def unfit_for_a_trial(session: pb.Session) -> str:
@@ -173,14 +182,10 @@ class _Reader:
         return int(str(value))
 
     def _rate(self, value: object) -> float:
-        text = str(value).strip()
         try:
-            rate = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-        except ValueError:
-            rate = math.nan
-        if not 0 <= rate <= 1:
-            raise mistake(self._path, "min_pass_rate", f"expected a share such as 0.9 or 90%, not {text!r}.")
-        return rate
+            return read_rate(str(value))
+        except ValueError as error:
+            raise mistake(self._path, "min_pass_rate", str(error)) from None
 
 
 def _listed(value: Any) -> list[Any]:
