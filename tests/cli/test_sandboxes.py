@@ -41,6 +41,16 @@ def test_exec_passes_exact_bytes_both_ways_and_the_exit_code(spawn, server):
     assert not Box.of(server, session).call("ListProcesses").processes
 
 
+@pytest.mark.parametrize(
+    "line", ["box", "-e A=1 box", "box -eA=1", "box --cwd . --env=A=1", "box --", "-de A=1 box"]
+)
+def test_options_after_the_command_are_the_commands(cli, box, line):
+    out = cli("exec", *line.split(), "echo", "said", "-i", "--help", "--", "-d").out
+    if "-de" in line:
+        out = cli("sandboxes", "logs", "box", out.strip(), "--follow").out
+    assert out == "said -i --help -- -d\n"
+
+
 def test_exec_closes_stdin_and_times_out(spawn, box):
     process = spawn("exec", "box", "--timeout", "2s", "cat; echo early; sleep 600")
     assert (process.stdout.read(), process.wait()) == (b"early\n", 124)

@@ -9,10 +9,11 @@ import threading
 import tty
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, BadParameter, Option
+from typer.core import TyperCommand, TyperOption
 
 import sandlot
 from sandlot import v1 as pb
@@ -25,10 +26,31 @@ _STDIN = 0
 
 Words = Annotated[
     list[str] | None,
-    Argument(metavar="[--] COMMAND...", help="One shell line, or a program and its arguments."),
+    Argument(metavar="COMMAND", help="One shell line, or a program and its arguments. Options go before it."),
 ]
 Cwd = Annotated[str, Option(metavar="DIR", help="Its folder. [default: the workspace]")]
 Env = Annotated[list[str] | None, Option("--env", "-e", metavar="NAME=VALUE", help="A variable for it.")]
+
+
+class Command(TyperCommand):
+    """Our options end where COMMAND begins, so that the -i of `grep -i` stays grep's."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = [each for each in self.params if isinstance(each, TyperOption)]
+        valued = {name for each in options if not each.is_flag for name in each.opts}
+        at, named = 0, False
+        while at < len(args) and (word := args[at]) != "--":
+            if word.startswith("--"):
+                at += word in valued
+            elif word.startswith("-"):  # of several letters, the first that takes a value takes the rest
+                takes = [f"-{letter}" in valued for letter in word[1:]]
+                at += any(takes) and not any(takes[:-1])
+            elif named:
+                return super().parse_args(ctx, [*args[:at], "--", *args[at:]])
+            else:
+                named = True
+            at += 1
+        return super().parse_args(ctx, args)
 
 
 @with_groups
@@ -137,7 +159,8 @@ def _aside(work: Callable[[], None]) -> None:
 def _owning(client: sandlot.Client, process: sandlot.Process) -> Iterator[None]:
     """The process ends with this command, however that ends."""
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
     try:
         yield
     finally:

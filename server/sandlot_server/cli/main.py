@@ -73,15 +73,16 @@ def _dispatch(arguments: list[str]) -> int:
     if name not in COMMANDS:
         return _complain(f"there is no command {name!r}. {errors.suggest(name, COMMANDS)}", MISUSED)
 
-    module, attribute, _ = COMMANDS[name]
-    target = getattr(importlib.import_module(f"sandlot_server.cli.{module}"), attribute)
+    module_name, attribute, _ = COMMANDS[name]
+    module = importlib.import_module(f"sandlot_server.cli.{module_name}")
+    target = getattr(module, attribute)
     if name == "serve":  # which reads its own flags
         target(arguments[1:])
         return 0
-    return _run_with_typer(name, target, arguments)
+    return _run_with_typer(name, target, getattr(module, "Command", None), arguments)
 
 
-def _run_with_typer(name: str, target: Any, arguments: list[str]) -> int:
+def _run_with_typer(name: str, target: Any, command_class: Any, arguments: list[str]) -> int:
     import typer
 
     app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
@@ -91,7 +92,7 @@ def _run_with_typer(name: str, target: Any, arguments: list[str]) -> int:
         if len(arguments) == 1 and not target.registered_callback:
             arguments = [name, "--help"]
     else:
-        app.command(name)(target)
+        app.command(name, cls=command_class)(target)
     try:
         code = typer.main.get_command(app).main(arguments, prog_name="sandlot", standalone_mode=False)
     except typer.TyperException as error:
