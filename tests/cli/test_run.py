@@ -10,6 +10,7 @@ from google.protobuf.json_format import Parse
 from sandlot import v1 as pb
 from tests.support.box import Box
 from tests.support.server import FAKE_AGENTS, bare_environment, install
+from tests.tools.mcp_client import Agent, offered
 
 RUN = "run", "--agent", "fake"
 
@@ -67,7 +68,52 @@ def test_a_named_session_is_continued_in_a_shared_sandbox(cli, server):
 
 
 def test_structured_output_is_all_that_is_printed(cli):
-    assert json.loads(cli(*RUN, "--output-schema", '{"type": "array"}', "SAY [1]").out) == [1]
+    value = ["é😀\x7f\u202e"]
+    done = cli(*RUN, "--output-schema", '{"type": "array"}', f"SAY {json.dumps(value, ensure_ascii=False)}")
+    assert json.loads(done.out) == value
+
+
+def test_verbose_shows_the_turns_diff_and_a_long_answer_is_shown_whole(cli):
+    assert "│ +quince" in cli(*RUN, "-v", "-s", "long", "RUN echo quince > a.txt\nBIG 1100000").err
+    assert "x" * 1_100_000 in cli("sessions", "show", "long").out
+
+
+def test_options_add_to_a_profiles_rules_and_sandbox(cli, environ, start_server):
+    server = start_server(
+        """
+        [profiles.careful]
+        agent = "fake"
+        permission_policy.rules = [{action = "deny", command = "rm *"}, {action = "ask", category = "edit"}]
+        sandbox.labels = { from = "profile" }
+        """
+    )
+    environ["SANDLOT_ADDRESS"] = server.address
+    for _ in range(2):
+        flags = "-p", "careful", "-s", "mine", "--deny", "command:mv *", "--network", "open", "--yes"
+        assert cli("run", *flags, "PERMIT rm x").out == "denied\n"
+    cli("sessions", "update", "mine", "--deny", "command:cp *")
+    info = server.driver("mine").call("GetSession")
+    assert [rule.command for rule in info.permission_policy.rules] == ["cp *", "rm *", ""]
+    assert info.sandbox.labels == {"from": "profile"}
+
+
+def test_a_queued_turn_and_a_waiting_tool_say_what_they_wait_for(spawn, server):
+    session = server.session(tools=[{"name": "ring"}])
+    agent = Agent(session, offered(session))
+    first = spawn("run", "-s", session.id, "SAY begun\nHANG")
+    assert first.stdout.read(5) == b"begun"
+    agent.call({}, "ring")
+    assert any(b"sandlot sessions reply" in line for line in first.stderr)
+    assert any(b"Queued behind" in line for line in spawn("run", "-s", session.id, "SAY hi").stderr)
+
+
+def test_what_an_embedded_server_cannot_use_is_refused(cli, environ, work):
+    del environ["SANDLOT_ADDRESS"]
+    (work / "config.toml").write_text(FAKE_AGENTS)
+    (work / "tools.json").write_text('[{"name": "ring"}]')
+    assert "--token" in cli(*RUN, "--token", "x", "hi", code=2).err
+    assert "--data-dir" in cli(*RUN, "--config", "config.toml", "--sandbox-id", "box", "hi", code=2).err
+    assert "nobody can" in cli(*RUN, "--config", "config.toml", "--tools", "tools.json", "hi", code=2).err
 
 
 def test_the_settings_reach_a_real_agent(cli, environ, work):

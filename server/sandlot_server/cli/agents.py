@@ -67,7 +67,7 @@ def show(*, agent_id: AgentId, as_json: options.Json = False, server: AnyServer)
 
 @app.command()
 @options.with_groups
-def install(*, agent_ids: Annotated[list[str], Argument(metavar="AGENT...")], server: AnyServer) -> None:
+def install(*, agent_ids: Annotated[list[str], Argument(metavar="AGENT")], server: AnyServer) -> None:
     """Install agents now, instead of on first use."""
     screen = Screen()
     with server.open() as client:

@@ -8,6 +8,7 @@ from pathlib import Path
 import typer
 
 from sandlot_server.agents.credentials import Findings, discover
+from sandlot_server.cli.screen import print_table
 from sandlot_server.cli.text import one_line
 from sandlot_server.errors import NotFound
 
@@ -29,17 +30,13 @@ def list_masked() -> None:
         return
     rows = [["PROVIDER", "KIND", "VALUE", "SOURCE"]]
     for it in credentials:
-        rows.append(
-            [one_line(it.provider), "login" if it.is_login else "key", it.masked, one_line(it.source)]
-        )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        rows.append([it.provider, "login" if it.is_login else "key", it.masked, it.source])
+    print_table(rows)
 
 
 @app.command()
 def export() -> None:
-    """Print the keys in the clear, for: eval "$(sandlot credentials export)"."""
+    """Print the keys in the clear. Use it as: eval "$(sandlot credentials export)"."""
     variables = _find().variables()
     if not variables:
         raise NotFound(

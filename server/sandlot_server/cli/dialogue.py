@@ -70,7 +70,6 @@ class Dialogue:
 
     async def _decide(self, request: pb.PermissionRequest) -> None:
         if self._yes:
-            self._screen.note("asks for permission; --yes gives it", "yellow", "  ")
             await self._session.approve(request.id)
             return
         if request.HasField("plan"):

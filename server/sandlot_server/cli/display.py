@@ -1,5 +1,6 @@
 """Shows a session's events to a person: the agent's answer as the result, and its work as notes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from sandlot import v1 as pb
@@ -9,6 +10,7 @@ from sandlot_server.cli.text import one_line, plain_output
 MAX_OUTPUT_LINES = 20
 MAX_DIFF_LINES = 80
 MAX_LINE_CHARS = 400
+MAX_PREVIEW_CHARS = 1 << 16  # of a call's deltas, kept to compare with its result
 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 _STEP_MARKS = {pb.Plan.Step.COMPLETED: "[x]", pb.Plan.Step.IN_PROGRESS: "[>]"}
@@ -25,6 +27,7 @@ class _Shown:
     diffs: set[str] = field(default_factory=set)
     steps: str = ""
     streamed: bool = False
+    preview: str = ""
     partial_line: str = ""
     lines: int = 0
 
@@ -39,6 +42,17 @@ class Display:
         self._open: dict[str, _Shown] = {}
         self._latest: _Shown | None = None
 
+    def needs_whole(self, event: pb.Event) -> bool:
+        """Whether what was cut from the event must be fetched before it is shown."""
+        match event.WhichOneof("payload"):
+            case "permission_requested":
+                return event.permission_requested.state == pb.PermissionRequest.PENDING
+            case "item_completed":
+                return self._verbose or event.item_completed.HasField("agent_message")
+            case "turn_ended":
+                return self._verbose
+        return event.HasField("question_asked")
+
     def show(self, event: pb.Event) -> None:
         match event.WhichOneof("payload"):
             case "item_started":
@@ -48,9 +62,12 @@ class Display:
             case "item_completed":
                 self._complete(self._item(event.item_completed))
             case "item_delta" if event.item_delta.item_id in self._open:
-                self._text(self._open[event.item_delta.item_id], event.item_delta.text)
+                shown, text = self._open[event.item_delta.item_id], event.item_delta.text
+                if len(shown.preview) < MAX_PREVIEW_CHARS:
+                    shown.preview += text
+                self._text(shown, text)
             case "permission_requested" if event.permission_requested.state == pb.PermissionRequest.PENDING:
-                self.request(event.permission_requested)
+                self._request(event.permission_requested)
             case "permission_resolved":
                 self._decision(event.permission_resolved)
             case "question_resolved":
@@ -69,12 +86,12 @@ class Display:
             case "unmapped" if self._verbose:
                 self._screen.note(f"unmapped ({event.unmapped.reason}): {event.unmapped.text}", "dim")
             case "turn_ended":
-                self.ending(event.turn_ended)
+                self._ending(event.turn_ended)
             case "session_rewound":
                 rewind = event.session_rewound
                 self._screen.note(f"Rewound to just before {rewind.turn_id or rewind.undo_id}.", "yellow")
 
-    def request(self, request: pb.PermissionRequest) -> None:
+    def _request(self, request: pb.PermissionRequest) -> None:
         """All of what is asked for, right above the question."""
         shown = self._open.get(request.item_id) or _Shown(pb.Item(), "")
         if request.HasField("plan"):
@@ -84,7 +101,7 @@ class Display:
         call = request.tool_call
         if self._latest is not shown or shown.lines or shown.heading != _heading(call):
             self._head(shown, call)
-        self._diffs(shown, call, whole=True)
+        self._diffs(shown, call.file_changes, whole=True)
         if not (call.command.line or call.file_changes) and call.input_json not in ("", "{}"):
             self._screen.note(call.input_json, prefix=shown.indent + "  │ ")
 
@@ -95,9 +112,14 @@ class Display:
             about = f" - {choice.description}" if choice.description else ""
             self._screen.note(f"  {number}. {one_line(choice.label + about)}")
 
-    def ending(self, turn: pb.Turn) -> None:
+    def _ending(self, turn: pb.Turn) -> None:
         self._latest = None
-        if paths := [one_line(change.path) for change in turn.file_changes]:
+        for shown in self._open.values():
+            if shown.item.turn_id == turn.id and shown.heading and not shown.indent:
+                self._screen.note(f"Still running: {one_line(shown.heading)[:MAX_LINE_CHARS]}", "yellow")
+        if self._verbose and turn.file_changes:
+            self._diffs(_Shown(pb.Item(), "", heading="Changed:"), turn.file_changes, whole=True)
+        elif paths := [one_line(change.path) for change in turn.file_changes]:
             more = f" and {len(paths) - 10:,} more" if len(paths) > 10 else ""
             self._screen.note(f"Changed: {', '.join(paths[:10])}{more}", "dim")
         if turn.stop_reason == turn.COMPLETED:
@@ -150,10 +172,10 @@ class Display:
         if not shown.heading:
             self._head(shown, call)
         if item.status == item.COMPLETED:
-            self._diffs(shown, call, whole=self._verbose)
+            self._diffs(shown, call.file_changes, whole=self._verbose)
         telling = item.status == item.COMPLETED and call.category in (call.COMMAND, call.MCP)
-        if not shown.streamed and (telling or item.status == item.FAILED or self._verbose):
-            self._text(shown, call.output)
+        if telling or item.status == item.FAILED or self._verbose:
+            self._rest_of_output(shown, call.output)
         self._flush(shown)
         if shown.lines > MAX_OUTPUT_LINES and not self._verbose:
             self._under(
@@ -163,6 +185,16 @@ class Display:
             self._under(shown, f"exit code {call.command.exit_code}", "red")
         elif item.status in (item.FAILED, item.CANCELLED):
             self._under(shown, word(item, "status"), "red")
+
+    def _rest_of_output(self, shown: _Shown, output: str) -> None:
+        """Deltas are only a preview: Codex, for one, leaves out what a command prints at once."""
+        if len(shown.preview) >= MAX_PREVIEW_CHARS or output.strip() in shown.preview:
+            return
+        if not output.startswith(shown.preview):
+            self._flush(shown)
+            self._under(shown, "the whole output:", "dim")
+            shown.preview, shown.lines = "", 0
+        self._text(shown, output[len(shown.preview) :])
 
     def _text(self, shown: _Shown, text: str) -> None:
         shown.streamed = True
@@ -184,6 +216,7 @@ class Display:
     def _flush(self, shown: _Shown) -> None:
         if shown.partial_line:
             self._line(shown, shown.partial_line)
+            shown.partial_line = ""
 
     def _line(self, shown: _Shown, line: str) -> None:
         if not self._verbose and len(line) > MAX_LINE_CHARS:
@@ -207,8 +240,8 @@ class Display:
             self._screen.note(shown.heading or _heading(shown.item.tool_call), "dim", shown.indent)
         self._screen.note(text, style, f"{shown.indent}  {rule}")
 
-    def _diffs(self, shown: _Shown, call: pb.ToolCall, *, whole: bool) -> None:
-        for change in call.file_changes:
+    def _diffs(self, shown: _Shown, changes: Iterable[pb.FileChange], *, whole: bool) -> None:
+        for change in changes:
             lines = change.diff.replace("\r\n", "\n").removesuffix("\n").split("\n")
             lines = lines[2:] if lines[0].startswith("--- ") else lines
             # The preview and the result of one edit may differ in their context lines.

@@ -15,6 +15,7 @@ from sandlot_server.cli.dialogue import Dialogue, keyboard
 from sandlot_server.cli.display import Display
 from sandlot_server.cli.main import FAILED, INTERRUPTED
 from sandlot_server.cli.screen import Screen, print_json
+from sandlot_server.cli.text import printable_json
 
 SCRIPTED = "The agent is real, but the model is scripted: it follows the directives in the prompt."
 _EXIT_CODES = {pb.Turn.COMPLETED: 0, pb.Turn.CANCELLED: INTERRUPTED}
@@ -35,15 +36,20 @@ async def follow(session: aio.Session, run: aio.Run, after: int, manner: Manner,
     display = Display(screen, verbose=manner.verbose, answer=not structured)
     if session.info.endpoint == "scripted":
         screen.note(SCRIPTED, "dim")
+    if after and session.info.state in (pb.Session.RUNNING, pb.Session.WAITING):
+        screen.note(f"Queued behind another turn. See `sandlot sessions watch {session.id}`.", "yellow")
 
     async def present(event: pb.Event) -> None:
         asks = event.permission_requested.state == pb.PermissionRequest.PENDING
         if manner.as_json:
             print_json(event)
         elif event.turn_ended.output_json:
-            screen.result((await session.whole(event.turn_ended)).output_json + "\n")
+            screen.result(printable_json((await session.whole(event.turn_ended)).output_json) + "\n")
         if not manner.as_json or (asks and not manner.yes):
-            display.show(await session.whole(event) if asks else event)
+            display.show(await session.whole(event) if display.needs_whole(event) else event)
+            if (call := event.tool_requested).state == call.PENDING:
+                reply = f"sandlot sessions reply {session.id} --request {call.id} OUTPUT"
+                screen.note(f"waiting for: {reply}", "yellow", "  ")
 
     code = INTERRUPTED
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals, keyboard() as terminal:

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -35,7 +35,9 @@ class Place:
     cwd: Annotated[
         Path | None, Option(metavar="DIR", help="The workspace. [default: the current folder]")
     ] = None
-    sandbox: Annotated[str | None, Option(metavar="PROVIDER", help="What isolates the agent.")] = None
+    sandbox: Annotated[
+        str | None, Option(metavar="PROVIDER", help="What isolates the agent; `host`, the default, does not.")
+    ] = None
     sandbox_id: Annotated[str, Option(metavar="ID", help="Work in this shared sandbox instead.")] = ""
     session_id: Annotated[
         str | None,
@@ -109,6 +111,12 @@ def run(
     async def work() -> int:
         async with _client(server, place) as client:
             session, after = await _session(client, place, settings, sandbox)
+            if embedded and session.info.tools and not place.data_dir:
+                raise BadParameter(
+                    "nobody can reach an embedded server to answer a tool. Start `sandlot serve`, and add "
+                    "--session.",
+                    param_hint="--tools",
+                )
             if not embedded:
                 client.retry_for = options.RESTART_SECONDS
             try:
@@ -177,20 +185,23 @@ async def _session(
             "id": place.session_id,
             "profile": place.profile or "",
             "cwd": place.cwd or (None if base.cwd or base.sandbox_id or place.sandbox_id else Path.cwd()),
-            "sandbox": sandbox or None,
-            "sandbox_id": place.sandbox_id,
+            "sandbox": _changed(base.sandbox, sandbox) if sandbox else None,
+            "sandbox_id": place.sandbox_id or ("" if place.sandbox else base.sandbox_id),
         }
-        return await client.create_session(given.agent or "", **fields, **given.settings(base)), 0
+        return await client.create_session(given.agent or "", **fields, **given.settings(base, base)), 0
 
     info = session.info
     if place.cwd and place.cwd.resolve() != Path(info.cwd).resolve():
         raise BadParameter(f"the session works in {info.cwd}, which cannot change.", param_hint="--cwd")
-    differs = any(value != getattr(info.sandbox, name) for name, value in sandbox.items())
-    if differs or place.sandbox_id not in ("", info.sandbox_id):
+    if _changed(info.sandbox, sandbox) != info.sandbox or place.sandbox_id not in ("", info.sandbox_id):
         raise BadParameter("a session's sandbox cannot change. Start a new session.", param_hint="--sandbox")
     if place.profile and place.profile != info.profile:
         raise BadParameter("a session's profile cannot change. Start a new session.", param_hint="--profile")
-    changes = given.settings(info)
+    profile = pb.Session()
+    if info.profile and (given.allow or given.deny):
+        with suppress(sandlot.NotFound):  # it has left the config file
+            profile = (await client.profile(info.profile)).session
+    changes = given.settings(info, profile)
     if given.agent and given.agent != info.agent:
         changes["agent"] = given.agent
     else:  # repeating the first command must not need the session to be idle
@@ -198,3 +209,13 @@ async def _session(
     if changes:
         await session.update(**changes)
     return session, info.last_sequence
+
+
+def _changed(base: pb.Sandbox, given: dict[str, Any]) -> pb.Sandbox:
+    """What is not given stays, or --network alone would take a profile's agent out of its isolation."""
+    sandbox = pb.Sandbox()
+    sandbox.CopyFrom(base)
+    if "allowed_hosts" in given or given.get("network", base.network) != base.network:
+        del sandbox.allowed_hosts[:]
+    sandbox.MergeFrom(pb.Sandbox(**given))
+    return sandbox

@@ -26,7 +26,7 @@ _FILE_TYPES = {pb.File.FILE: "-", pb.File.DIRECTORY: "d", pb.File.SYMLINK: "l"}
 @app.command()
 @with_groups
 def providers(*, as_json: Json = False, server: Server) -> None:
-    """List the kinds of sandbox, and whether each works on the server."""
+    """List the kinds of sandbox, and whether each works."""
 
     def row(it: pb.Provider) -> Sequence[object]:
         state = "forbidden" if not it.allowed else "works" if it.available else "unavailable"
@@ -107,7 +107,7 @@ def suspend(
 @with_groups
 def delete(
     *,
-    names: Annotated[list[str], Argument(metavar="SANDBOX...")],
+    names: Annotated[list[str], Argument(metavar="SANDBOX")],
     force: Annotated[bool, Option("--force", help="Delete the sessions that use it, too.")] = False,
     server: Server,
 ) -> None:
@@ -123,7 +123,7 @@ def delete(
 def ls(
     *,
     name: SandboxName,
-    path: Annotated[str, Argument(metavar="[FOLDER]", show_default=False)] = "",
+    path: Annotated[str, Argument(metavar="FOLDER", show_default=False)] = "",
     recursive: Annotated[bool, Option("--recursive", "-r", help="What its folders hold too.")] = False,
     as_json: Json = False,
     server: Server,

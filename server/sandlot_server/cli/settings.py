@@ -55,7 +55,7 @@ class SessionOptions:
     retries: Annotated[int | None, Option(metavar="N", min=0, max=20, help="Try a failed turn again.")] = None
     fallback: Annotated[list[str] | None, _text("AGENT[:MODEL]|:MODEL", "Who takes over after that.")] = None
 
-    def settings(self, current: pb.Session) -> dict[str, Any]:
+    def settings(self, current: pb.Session, profile: pb.Session) -> dict[str, Any]:
         """Those that were given, but for the agent. `current` has the parts to keep if they were not."""
         servers = [extensions.mcp_server(*pair) for pair in pairs(self.mcp, "--mcp").items()]
         servers += extensions.read_mcp_servers(self.mcp_config) if self.mcp_config else []
@@ -65,7 +65,7 @@ class SessionOptions:
             "mode": self.mode and self.mode.upper(),
             "effort": self.effort,
             "system_prompt": self.system_prompt,
-            "permission_policy": self._policy(current.permission_policy),
+            "permission_policy": self._policy(current.permission_policy, profile.permission_policy),
             "retry_policy": self._retry_policy(current.retry_policy),
             "mcp_servers": servers if servers or self.mcp_config else None,
             "skills": [extensions.read_skill(folder) for folder in self.skill or ()] or None,
@@ -97,19 +97,22 @@ class SessionOptions:
             policy.fallbacks.add(agent=agent, model=model)
         return policy
 
-    def _policy(self, current: pb.PermissionPolicy) -> pb.PermissionPolicy | None:
+    def _policy(
+        self, current: pb.PermissionPolicy, profile: pb.PermissionPolicy
+    ) -> pb.PermissionPolicy | None:
         if not (self.allow or self.deny or self.otherwise or self.answer_within):
             return None
         policy = pb.PermissionPolicy()
         policy.CopyFrom(current)
-        if self.allow or self.deny:
-            # New --allow rules must not quietly drop the session's --deny rules.
-            kept = [rule for rule in current.rules if rule.action != policy.ALLOW]
-            denied = [_rule(text, "deny") for text in self.deny] if self.deny else kept
-            kept = [rule for rule in current.rules if rule.action == policy.ALLOW]
-            allowed = [_rule(text, "allow") for text in self.allow] if self.allow else kept
-            del policy.rules[:]
-            policy.rules.extend(denied + allowed)
+        # Each option replaces only what it could have set, or one more --deny would lift a profile's.
+        denied = [_rule(text, "deny") for text in self.deny or ()]
+        allowed = [_rule(text, "allow") for text in self.allow or ()]
+        replaced = {rule.action for rule in denied + allowed}
+        kept = [rule for rule in current.rules if rule.action not in replaced or rule in profile.rules]
+        del policy.rules[:]
+        for rule in denied + kept + allowed:
+            if rule not in policy.rules:
+                policy.rules.append(rule)
         if self.otherwise:
             policy.default_action = pb.PermissionPolicy.Action.Value(self.otherwise.upper())
         if self.answer_within:

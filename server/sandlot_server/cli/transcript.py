@@ -21,11 +21,11 @@ class Transcript:
         self._pending |= {call.id for call in session.tool_requests(pending=True)}
 
     def show(self, event: pb.Event) -> None:
+        if self._display.needs_whole(event):
+            event = self._session.whole(event)
         request, question, call = event.permission_requested, event.question_asked, event.tool_requested
         if event.HasField("turn_started"):
             self._screen.note(f"\nTurn {event.turn_id}", "dim")
-        if request.truncated:
-            request.CopyFrom(self._session.whole(request))
         self._display.show(event)
         for part in question.parts:
             self._display.question(part)

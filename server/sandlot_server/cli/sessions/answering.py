@@ -10,7 +10,7 @@ from sandlot_server.cli.options import Server, with_groups
 from sandlot_server.cli.sessions.finding import SessionId, only, opened
 from sandlot_server.cli.text import one_line
 
-RequestId = Annotated[str | None, Argument(metavar="[REQUEST]", help="If missing, the only one pending.")]
+RequestId = Annotated[str | None, Argument(metavar="REQUEST", help="If missing, the only one pending.")]
 
 
 @with_groups
@@ -52,7 +52,7 @@ def answer(
     session_id: SessionId,
     answers: Annotated[
         list[str] | None,
-        Argument(metavar="[ANSWER]...", help="One a part: a choice, choices with commas, or your own words."),
+        Argument(metavar="ANSWER", help="One a part: a choice, choices with commas, or your own words."),
     ] = None,
     question_id: Annotated[
         str | None, Option("--question", metavar="ID", help="If several are pending.")
@@ -68,11 +68,8 @@ def answer(
         question_id = question_id or only(list(questions), "pending question", session)
         question = questions.get(question_id) or pb.Question(id=question_id)
         if answers:
-            several = {at for at, part in enumerate(question.parts) if part.multiple}
-            given = [
-                [w.strip() for w in a.split(",")] if at in several else a for at, a in enumerate(answers)
-            ]
-            session.answer(question, *given)
+            parts = dict(enumerate(question.parts))
+            session.answer(question, *(_choices(text, parts.get(at)) for at, text in enumerate(answers)))
         else:
             session.decline(question)
     print("Declined." if decline else "Answered.")
@@ -96,6 +93,13 @@ def reply(
             request_id or only(pending, "pending call", session), output, is_error=error
         )
     print(f"Answered: {call.name}")
+
+
+def _choices(text: str, part: pb.Question.Part | None) -> str | list[str]:
+    """A comma parts choices, unless it is a label's own."""
+    if part and part.multiple and all(text.casefold() != each.label.casefold() for each in part.choices):
+        return [word.strip() for word in text.split(",")]
+    return text
 
 
 def _pending_request(session: sandlot.Session) -> str:

@@ -1,11 +1,13 @@
 """The commands that change a session or its running turn."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
 import sandlot
+from sandlot import v1 as pb
 from sandlot_server.cli.options import Server, with_groups
 from sandlot_server.cli.screen import print_table, word
 from sandlot_server.cli.sessions.finding import SessionId, only, opened
@@ -52,8 +54,12 @@ def suspend(*, session_id: SessionId, server: Server) -> None:
 @with_groups
 def update(*, session_id: SessionId, settings: SessionOptions, budget: BudgetOptions, server: Server) -> None:
     """Change settings, or swap the agent. A budget here bounds all turns together."""
-    with opened(server, session_id) as session:
-        changes = settings.settings(session.info)
+    with server.connect() as client:
+        session, profile = client.session(session_id), pb.Session()
+        if session.info.profile and (settings.allow or settings.deny):
+            with suppress(sandlot.NotFound):  # it has left the config file
+                profile = client.profile(session.info.profile).session
+        changes = settings.settings(session.info, profile)
         if bounds := budget.budget(session.info.budget):
             changes["budget"] = bounds
         if not (changes or settings.agent):
@@ -83,7 +89,7 @@ def rewind(
 
 
 @with_groups
-def delete(*, session_ids: Annotated[list[str], Argument(metavar="SESSION...")], server: Server) -> None:
+def delete(*, session_ids: Annotated[list[str], Argument(metavar="SESSION")], server: Server) -> None:
     """Erase sessions. A workspace that you supplied is left as it is."""
     with server.connect() as client:
         for session in [client.session(session_id) for session_id in dict.fromkeys(session_ids)]:
