@@ -78,4 +78,6 @@ def test_a_link_for_reading_one_session(visit, server):
     expect(transcript(page)).to_contain_text("shared")
     send(page, "SAY more")
     expect(page.get_by_role("alert")).to_contain_text("read-only")
-    expect(page.locator("body")).not_to_contain_text(other.id)
+    expect(page.get_by_role("navigation", name="Sessions").get_by_role("link")).to_contain_text([session.id])
+    for absent in (other.id, "Terminal", "Rewind", "New"):
+        expect(page.locator("body")).not_to_contain_text(absent)

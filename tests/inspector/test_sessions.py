@@ -149,6 +149,19 @@ def test_rewind_fork_swap_and_delete(visit, server, tmp_path):
     assert [each.id for each in server.stub.ListSessions(pb.ListSessionsRequest()).sessions] == [session.id]
 
 
+def test_fork_is_offered_only_while_the_agent_has_it(visit, server):
+    session = server.session("builtin")
+    session.ask("SAY one")
+    page = visit(server, f"sessions/{session.id}")
+    expect(button(page, "Fork")).to_be_visible()
+    session.update(agent="fake")
+    expect(button(page, "Fork")).to_be_hidden()
+    expect(button(page, "Rewind")).to_be_visible()
+    button(page, "Session actions").click()
+    expect(page.get_by_role("menu")).to_contain_text("Swap agent")
+    expect(page.get_by_role("menu")).not_to_contain_text("Fork")
+
+
 def test_copied_curl_commands_run(visit, server):
     def curl(command):
         env = {"PATH": server.env["PATH"], "SANDLOT_TOKEN": server.token}

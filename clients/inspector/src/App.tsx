@@ -6,6 +6,7 @@ import { SignIn } from "./pages/SignIn";
 import { Toast } from "./parts/Toast";
 import { route } from "./route";
 import { status } from "./server/connection";
+import { onlySession } from "./server/token";
 import { SessionPage } from "./session/SessionPage";
 
 export function App() {
@@ -32,5 +33,6 @@ function Page() {
   if (page === "sessions" && id) return <SessionPage key={id} id={id} tab={tab} path={path} />;
   if (page === "agents") return <Agents />;
   if (page === "commands") return <Commands />;
-  return <NewSession />;
+  const only = onlySession();
+  return only ? <SessionPage key={only} id={only} tab={tab} path={path} /> : <NewSession />;
 }

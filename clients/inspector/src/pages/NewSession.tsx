@@ -1,5 +1,5 @@
 import { pb } from "@sandlot/client";
-import type { ChangeEvent } from "react";
+import { type ChangeEvent, useState } from "react";
 import { AgentFields } from "../parts/AgentFields";
 import { Button, CopyCurl, Field, PageHeader } from "../parts/controls";
 import { firstLine } from "../parts/format";
@@ -10,6 +10,7 @@ import { asCurl } from "../server/curl";
 import { draftKey } from "../session/Composer";
 
 const { ASK, ALLOW, DENY } = pb.PermissionPolicy_Action;
+const { DEFAULT, PLAN } = pb.Session_Mode;
 const BLANK = {
   ...{ prompt: "", agent: "claude", endpoint: "", model: "", cwd: "", provider: "", action: String(ASK) },
   ...{ title: "", id: "", profile: "", mode: "", effort: "", systemPrompt: "", includeRaw: "" },
@@ -22,10 +23,23 @@ export function NewSession() {
   const { value: providers = [] } = useLoaded((signal) =>
     all(calls.list(calls.sandboxes.listProviders, {}, (page) => page.providers, { signal })),
   );
-  const { value: profiles = [] } = useLoaded((signal) =>
+  const { value: profiles, error: noProfiles } = useLoaded((signal) =>
     all(calls.list(calls.agents.listProfiles, {}, (page) => page.profiles, { signal })),
   );
-  const provider = providers.find((each) => (form.provider ? each.id === form.provider : each.isDefault));
+  // The form is kept, so it may name a profile that the server no longer has.
+  const profile = profiles?.find(({ id }) => id === form.profile);
+  const blocked = busy || (!!form.profile && !profiles && !noProfiles);
+  const given = profile?.session;
+  const providerId = form.provider || given?.sandbox?.provider;
+  const provider = providers.find((each) =>
+    providerId ? each.id === providerId : each.isDefault && !given?.sandboxId,
+  );
+  // What was kept from the last session must not apply unseen.
+  const [unfolded] = useState(
+    () =>
+      Number(form.mode) === PLAN ||
+      !!(form.title || form.id || form.effort || form.systemPrompt || form.includeRaw),
+  );
   const bind = (name: keyof typeof BLANK) => ({
     value: form[name],
     onChange: ({ target }: ChangeEvent<{ value: string }>) => setForm({ ...form, [name]: target.value }),
@@ -33,11 +47,11 @@ export function NewSession() {
 
   function settings() {
     const title = form.title.trim() || firstLine(form.prompt).slice(0, 60);
-    const { agent, endpoint, model, profile } = form;
+    const { agent, endpoint, model } = form;
     return {
-      ...(profile
-        ? { profile }
-        : { agent, endpoint, model, permissionPolicy: { defaultAction: Number(form.action) } }),
+      profile: profile?.id,
+      ...(!given?.agent && { agent, endpoint, model }),
+      permissionPolicy: given?.permissionPolicy ? undefined : { defaultAction: Number(form.action) },
       id: form.id.trim(),
       cwd: form.cwd.trim(),
       sandbox: form.provider ? { provider: form.provider } : undefined,
@@ -71,7 +85,7 @@ export function NewSession() {
         className="page"
         onSubmit={(event) => {
           event.preventDefault();
-          if (!busy) act(create);
+          if (!blocked) act(create);
         }}
         onKeyDown={(event) =>
           event.key === "Enter" && (event.ctrlKey || event.metaKey) && event.currentTarget.requestSubmit()
@@ -80,7 +94,7 @@ export function NewSession() {
         <Field
           label="First prompt"
           hint={
-            form.endpoint === "scripted"
+            (given?.agent ? given : form).endpoint === "scripted"
               ? "The scripted model follows lines such as SAY hello, RUN ls and ASK."
               : ""
           }
@@ -91,8 +105,8 @@ export function NewSession() {
             {...bind("prompt")}
           />
         </Field>
-        {profiles.length > 0 && (
-          <Field label="Profile" hint={profiles.find(({ id }) => id === form.profile)?.description}>
+        {!!profiles?.length && (
+          <Field label="Profile" hint={profile?.description}>
             <select {...bind("profile")}>
               <option value="">None</option>
               {profiles.map(({ id }) => (
@@ -102,7 +116,7 @@ export function NewSession() {
           </Field>
         )}
         <div className="fields">
-          {!form.profile && (
+          {!given?.agent && (
             <AgentFields
               agents={agents}
               value={form}
@@ -110,14 +124,14 @@ export function NewSession() {
             />
           )}
           <Field label="Workspace">
-            <input placeholder="A new, empty folder" {...bind("cwd")} />
+            <input placeholder={given?.cwd || "A new, empty folder"} {...bind("cwd")} />
           </Field>
           <Field
             label="Sandbox"
             hint={provider && !provider.isolates ? `“${provider.id}” isolates nothing.` : ""}
           >
             <select {...bind("provider")}>
-              <option value="">Default</option>
+              <option value="">{given?.sandbox || given?.sandboxId ? "The profile’s" : "Default"}</option>
               {providers.map(({ id, available, allowed }) => (
                 <option key={id} value={id} disabled={!available || !allowed}>
                   {id}
@@ -126,7 +140,7 @@ export function NewSession() {
               ))}
             </select>
           </Field>
-          {!form.profile && (
+          {!given?.permissionPolicy && (
             <Field label="Permissions">
               <select {...bind("action")}>
                 <option value={ASK}>Ask me</option>
@@ -136,7 +150,7 @@ export function NewSession() {
             </Field>
           )}
         </div>
-        <details>
+        <details open={unfolded}>
           <summary>More settings</summary>
           <div className="fields">
             <Field label="Title">
@@ -146,13 +160,13 @@ export function NewSession() {
               <input placeholder="Made up" {...bind("id")} />
             </Field>
             <Field label="Mode">
-              <select {...bind("mode")}>
-                <option value="">Do the work</option>
-                <option value={pb.Session_Mode.PLAN}>Plan first</option>
+              <select {...bind("mode")} value={form.mode || given?.mode || DEFAULT}>
+                <option value={DEFAULT}>Do the work</option>
+                <option value={PLAN}>Plan first</option>
               </select>
             </Field>
             <Field label="Effort">
-              <input placeholder="Default" {...bind("effort")} />
+              <input placeholder={given?.effort || "Default"} {...bind("effort")} />
             </Field>
             <Field label="The agent’s native messages">
               <select {...bind("includeRaw")}>
@@ -162,11 +176,15 @@ export function NewSession() {
             </Field>
           </div>
           <Field label="System prompt">
-            <textarea rows={3} placeholder="Added to the agent’s own" {...bind("systemPrompt")} />
+            <textarea
+              rows={3}
+              placeholder={given?.systemPrompt || "Added to the agent’s own"}
+              {...bind("systemPrompt")}
+            />
           </Field>
         </details>
         <div className="actions">
-          <Button type="submit" className="primary" disabled={busy}>
+          <Button type="submit" className="primary" disabled={blocked}>
             Start session
           </Button>
           <CopyCurl command={() => asCurl(pb.AgentService.method.createSession, { session: settings() })} />

@@ -6,7 +6,7 @@ import { ago, ms, words } from "../parts/format";
 import { useKeys } from "../parts/hooks";
 import { go, href, route } from "../route";
 import { NEWEST, sessions, titleOf } from "../server/sessions";
-import { signOut, token } from "../server/token";
+import { onlySession, signOut, token } from "../server/token";
 
 const { WAITING, RUNNING, STARTING } = pb.Session_State;
 const GROUPS = ["Needs you", "Working", "Recent"];
@@ -76,10 +76,12 @@ export function Sidebar() {
         <div className="brand">
           <img src="icon.svg" alt="" width={24} height={24} />
           Sandlot
-          <a className="button push" {...link("new")}>
-            <Plus />
-            New
-          </a>
+          {!onlySession() && (
+            <a className="button push" {...link("new")}>
+              <Plus />
+              New
+            </a>
+          )}
         </div>
         <input
           type="search"
@@ -146,5 +148,7 @@ export function Sidebar() {
 
 function searchable(session: pb.Session): string {
   const labels = Object.entries(session.labels).map((pair) => pair.join("="));
-  return [session.id, session.agent, session.model, session.cwd, ...labels].join(" ").toLowerCase();
+  return [session.id, session.agent, session.profile, session.model, session.cwd, ...labels]
+    .join(" ")
+    .toLowerCase();
 }

@@ -72,24 +72,28 @@ export function PageHeader({ children }: { children: ReactNode }) {
   );
 }
 
-export function Menu({ label, items }: { label: string; items: [string, LucideIcon, () => unknown][] }) {
+type MenuItem = [text: string, icon: LucideIcon, choose: () => unknown];
+
+export function Menu({ label, items }: { label: string; items: (MenuItem | false)[] }) {
   const id = useId();
   return (
     <>
       <Button icon={Ellipsis} title={label} popoverTarget={id} />
       <div id={id} popover="auto" role="menu" className="menu">
-        {items.map(([text, icon, choose]) => (
-          <Button
-            key={text}
-            role="menuitem"
-            icon={icon}
-            popoverTarget={id}
-            popoverTargetAction="hide"
-            onClick={choose}
-          >
-            {text}
-          </Button>
-        ))}
+        {items
+          .filter((item) => item !== false)
+          .map(([text, icon, choose]) => (
+            <Button
+              key={text}
+              role="menuitem"
+              icon={icon}
+              popoverTarget={id}
+              popoverTargetAction="hide"
+              onClick={choose}
+            >
+              {text}
+            </Button>
+          ))}
       </div>
     </>
   );

@@ -1,10 +1,11 @@
 import { useEffect, useEffectEvent, useState } from "react";
-import { toast } from "./Toast";
+import { dismissToast, toast } from "./Toast";
 
 /** Runs a command. It is `busy` meanwhile, and its failure is shown. */
 export function useAction(): [act: (command: () => Promise<unknown>) => Promise<void>, busy: boolean] {
   const [busy, setBusy] = useState(false);
   async function act(command: () => Promise<unknown>) {
+    dismissToast();
     setBusy(true);
     try {
       await command();

@@ -1,8 +1,9 @@
 /** The list of sessions. The API streams one session at a time, so this is polled. */
 
-import { PermissionDenied, pb } from "@sandlot/client";
+import { NotFound, PermissionDenied, pb } from "@sandlot/client";
 import { all, client } from "./connection";
 import { observable } from "./observable";
+import { onlySession } from "./token";
 
 const POLL_MS = 2000;
 export const NEWEST = 300;
@@ -14,7 +15,8 @@ let asked = 0;
 export async function refreshSessions(): Promise<void> {
   const mine = ++asked;
   try {
-    const found = await all(client.sessions(), NEWEST);
+    const only = onlySession();
+    const found = only ? [(await client.session(only)).info] : await all(client.sessions(), NEWEST);
     if (found.length === NEWEST) {
       // However old a session is, it is listed while it waits on a person.
       const known = new Set(found.map((session) => session.id));
@@ -23,7 +25,7 @@ export async function refreshSessions(): Promise<void> {
     }
     if (mine === asked) sessions.set(found);
   } catch (error) {
-    if (error instanceof PermissionDenied) sessions.set([]); // the token is for one session
+    if (error instanceof NotFound || error instanceof PermissionDenied) sessions.set([]);
   }
 }
 
@@ -32,4 +34,5 @@ export async function pollSessions(): Promise<void> {
   setTimeout(pollSessions, POLL_MS);
 }
 
-export const titleOf = (session: pb.Session) => session.labels.title || session.id;
+export const titleOf = ({ labels, parentSessionId, profile, id }: pb.Session) =>
+  labels.title || (parentSessionId && profile ? `Task for ${profile}` : id);

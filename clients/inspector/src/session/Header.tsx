@@ -1,5 +1,6 @@
 import { pb } from "@sandlot/client";
 import { Archive, ArrowLeftRight, FileDown, GitFork, Pause, Settings2, Trash2 } from "lucide-react";
+import { useContext } from "react";
 import { save } from "../parts/browser";
 import { Menu, PageHeader, StateDot } from "../parts/controls";
 import { usageParts, words } from "../parts/format";
@@ -7,16 +8,24 @@ import { useAction } from "../parts/hooks";
 import { href } from "../route";
 import type { Live } from "../server/live";
 import { titleOf } from "../server/sessions";
+import { onlySession } from "../server/token";
+import { CanFork } from "./context";
 import { dialog } from "./SessionDialogs";
 
 const { MARKDOWN, ARCHIVE } = pb.ExportSessionRequest_Format;
 
 export function Header({ live: { info, session } }: { live: Live }) {
   const [act] = useAction();
+  const canFork = useContext(CanFork);
   const download = (format: pb.ExportSessionRequest_Format, suffix: string) =>
     act(async () => save(await session.export(format), `${info.id}.${suffix}`));
   const origin = info.parentSessionId || info.forkedFrom;
-  const facts = [info.agent, info.model || info.endpoint, info.mode === pb.Session_Mode.PLAN && "plan mode"];
+  const facts = [
+    info.profile && `profile ${info.profile}`,
+    info.agent,
+    info.model || info.endpoint,
+    info.mode === pb.Session_Mode.PLAN && "plan mode",
+  ];
   return (
     <PageHeader>
       <div className="heading">
@@ -38,9 +47,9 @@ export function Header({ live: { info, session } }: { live: Live }) {
       <Menu
         label="Session actions"
         items={[
-          ["Settings", Settings2, () => dialog.set({ kind: "settings" })],
-          ["Swap agent", ArrowLeftRight, () => dialog.set({ kind: "swap" })],
-          ["Fork", GitFork, () => dialog.set({ kind: "fork" })],
+          !onlySession() && ["Settings", Settings2, () => dialog.set({ kind: "settings" })],
+          !onlySession() && ["Swap agent", ArrowLeftRight, () => dialog.set({ kind: "swap" })],
+          canFork && ["Fork", GitFork, () => dialog.set({ kind: "fork" })],
           ["Suspend", Pause, () => act(() => session.suspend())],
           ["Save as Markdown", FileDown, () => download(MARKDOWN, "md")],
           ["Save as an archive", Archive, () => download(ARCHIVE, "archive")],

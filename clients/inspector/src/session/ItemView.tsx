@@ -42,6 +42,7 @@ const ICONS: Partial<Record<pb.ToolCall_Category, LucideIcon>> = {
 interface Props {
   cut: pb.Item;
   request?: pb.PermissionRequest;
+  asking: boolean;
   lengthMs: number;
 }
 
@@ -127,9 +128,8 @@ function Plan({ steps }: { steps: pb.Plan_Step[] }) {
   );
 }
 
-function ToolCall({ call, cut: { id, status }, request, lengthMs }: Props & { call: pb.ToolCall }) {
+function ToolCall({ call, cut: { id, status }, request, asking, lengthMs }: Props & { call: pb.ToolCall }) {
   const { command, fileChanges, output, category } = call;
-  const asking = request?.state === pb.PermissionRequest_State.PENDING;
   const failed = status === FAILED || status === DENIED;
   const title = command ? firstLine(command.line) : call.title || call.name;
   const [tone, outcome] = asking
@@ -150,13 +150,17 @@ function ToolCall({ call, cut: { id, status }, request, lengthMs }: Props & { ca
           <span className={tone}>{outcome}</span>
         )
       }
-      open={!asking && (failed || category === COMMAND || category === EDIT || !!call.childSessionId)}
+      open={!!call.childSessionId || (!asking && (failed || category === COMMAND || category === EDIT))}
     >
       {command && (command.line.length > 70 || title !== command.line) && <Code text={command.line} />}
       {!command && !fileChanges.length && call.inputJson.length > 2 && (
         <Code text={prettyJson(call.inputJson)} />
       )}
-      {call.childSessionId && <a href={href("sessions", call.childSessionId)}>Open the child session</a>}
+      {call.childSessionId && (
+        <small>
+          <a href={href("sessions", call.childSessionId)}>Open the child session</a>
+        </small>
+      )}
       <Diffs changes={fileChanges} />
       {showsOutput && <Code text={output} />}
       {request && !asking && <small>{verdict(request)}</small>}

@@ -2,14 +2,14 @@
 
 import { pb } from "@sandlot/client";
 import { CircleHelp, ShieldQuestion } from "lucide-react";
-import { useEffect, useRef, useState } from "react";
+import { type ReactNode, useEffect, useRef, useState } from "react";
 import { Code } from "../parts/Code";
 import { Button } from "../parts/controls";
 import { Diffs } from "../parts/Diff";
 import { clock, firstLine, ms, prettyJson } from "../parts/format";
 import { useAction, useKeys } from "../parts/hooks";
 import { Markdown } from "../parts/Markdown";
-import { route } from "../route";
+import { href, route } from "../route";
 import type { Live } from "../server/live";
 import { useSession, useWhole } from "./context";
 
@@ -30,15 +30,24 @@ const visible = (line: string) =>
 export function Requests({ live: { transcript } }: { live: Live }) {
   const pending = [...transcript.pending.values()];
   const [first, ...others] = pending.filter((entry) => entry.case !== "toolRequest");
-  const more = others.length ? `${others.length} more after this` : "";
-  if (first?.case === "question") return <QuestionCard key={first.key} asked={first.value} note={more} />;
-  if (first?.case === "permissionRequest") {
+  if (first?.case === "question" || first?.case === "permissionRequest") {
     const { itemId, childSessionId } = first.value;
-    const note = [
-      childSessionId ? "From a child session" : transcript.item(itemId)?.parentItemId && "From a sub-agent",
-      more,
-    ];
-    return <PermissionCard key={first.key} asked={first.value} note={note.filter(Boolean).join(" · ")} />;
+    const from = childSessionId ? (
+      <a href={href("sessions", childSessionId)}>From a child session</a>
+    ) : (
+      transcript.item(itemId)?.parentItemId && "From a sub-agent"
+    );
+    const note = (
+      <>
+        {from}
+        {others.length > 0 && `${from ? " · " : ""}${others.length} more after this`}
+      </>
+    );
+    return first.case === "question" ? (
+      <QuestionCard key={first.key} asked={first.value} note={note} />
+    ) : (
+      <PermissionCard key={first.key} asked={first.value} note={note} />
+    );
   }
   if (pending[0]?.case !== "toolRequest") return null;
   return (
@@ -48,7 +57,7 @@ export function Requests({ live: { transcript } }: { live: Live }) {
   );
 }
 
-function PermissionCard({ asked, note }: { asked: pb.PermissionRequest; note: string }) {
+function PermissionCard({ asked, note }: { asked: pb.PermissionRequest; note: ReactNode }) {
   const session = useSession();
   const [{ id, subject, title, expireTime }, loadWhole] = useWhole(asked);
   const [message, setMessage] = useState("");
@@ -113,7 +122,7 @@ function PermissionCard({ asked, note }: { asked: pb.PermissionRequest; note: st
   );
 }
 
-function QuestionCard({ asked, note }: { asked: pb.Question; note: string }) {
+function QuestionCard({ asked, note }: { asked: pb.Question; note: ReactNode }) {
   const session = useSession();
   const [question, loadWhole] = useWhole(asked);
   const [given, setGiven] = useState<Record<number, { choices: string[]; text: string }>>({});

@@ -121,8 +121,8 @@ function Delete({ live: { info, session } }: Props) {
   return (
     <Dialog title="Delete this session?" danger onClose={close} confirm={["Delete", erase]}>
       <p>
-        This erases the history of “{titleOf(info)}”, and its workspace if Sandlot made it. A folder that you
-        chose is left as it is.
+        This erases the history of “{titleOf(info)}”, the sessions that it delegated to, and its workspace if
+        Sandlot made it. A folder that you chose is left as it is.
       </p>
     </Dialog>
   );

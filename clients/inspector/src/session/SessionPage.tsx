@@ -1,13 +1,15 @@
-import { NotFound } from "@sandlot/client";
+import { NotFound, pb } from "@sandlot/client";
 import { lazy, Suspense } from "react";
 import { Contained } from "../parts/Contained";
 import { Empty, PageHeader } from "../parts/controls";
 import { count, words } from "../parts/format";
-import { useKeys } from "../parts/hooks";
+import { useKeys, useLoaded } from "../parts/hooks";
 import { go, href } from "../route";
+import { client } from "../server/connection";
 import { type Live, useLive } from "../server/live";
+import { onlySession } from "../server/token";
 import { Composer } from "./Composer";
-import { SessionContext } from "./context";
+import { CanFork, SessionContext } from "./context";
 import { Events } from "./Events";
 import { Files } from "./Files";
 import { Header } from "./Header";
@@ -17,10 +19,16 @@ import { Timeline } from "./Timeline";
 import { TranscriptView } from "./TranscriptView";
 
 const Terminal = lazy(() => import("./Terminal"));
-const TABS = ["transcript", "timeline", "events", "files", "terminal"];
+const TABS = ["transcript", "timeline", "events", "files", ...(onlySession() ? [] : ["terminal"])];
 
 export function SessionPage({ id, tab, path }: { id: string; tab: string; path: string }) {
   const { live, progress, error } = useLive(id);
+  const agentId = live?.info.agent;
+  const { value: agent } = useLoaded(
+    async (signal) => (agentId ? client.agent(agentId, { signal }) : undefined),
+    agentId,
+  );
+  const canFork = !!agent && agent.features.fork !== pb.Agent_Support.UNSUPPORTED && !onlySession();
   const move = (by: number) => go("sessions", id, TABS.at((TABS.indexOf(tab) + by) % TABS.length) ?? "");
   useKeys({ "[": () => move(-1), "]": () => move(1) });
 
@@ -45,23 +53,25 @@ export function SessionPage({ id, tab, path }: { id: string; tab: string; path: 
   }
   return (
     <SessionContext value={live.session}>
-      <Header live={live} />
-      <nav className="tabs" aria-label="Views">
-        {TABS.map((name) => (
-          <a key={name} href={href("sessions", id, name)} aria-current={name === tab ? "page" : undefined}>
-            {words(name)}
-            {name === "events" && <small>{count(live.events.length)}</small>}
-          </a>
-        ))}
-      </nav>
-      <Contained key={tab}>
-        <Tab live={live} tab={tab} path={path} />
-      </Contained>
-      <div className="dock">
-        <Requests live={live} />
-        {!TABS.slice(1).includes(tab) && <Composer live={live} />}
-      </div>
-      <SessionDialogs live={live} />
+      <CanFork value={canFork}>
+        <Header live={live} />
+        <nav className="tabs" aria-label="Views">
+          {TABS.map((name) => (
+            <a key={name} href={href("sessions", id, name)} aria-current={name === tab ? "page" : undefined}>
+              {words(name)}
+              {name === "events" && <small>{count(live.events.length)}</small>}
+            </a>
+          ))}
+        </nav>
+        <Contained key={tab}>
+          <Tab live={live} tab={tab} path={path} />
+        </Contained>
+        <div className="dock">
+          <Requests live={live} />
+          {!TABS.slice(1).includes(tab) && <Composer live={live} />}
+        </div>
+        <SessionDialogs live={live} />
+      </CanFork>
     </SessionContext>
   );
 }

@@ -1,6 +1,6 @@
-import { type Entry, pb } from "@sandlot/client";
+import { pb } from "@sandlot/client";
 import { CircleHelp, FileDiff, GitFork, History, Info, Shield, TriangleAlert } from "lucide-react";
-import { memo, useMemo } from "react";
+import { memo, useContext, useMemo } from "react";
 import { Code } from "../parts/Code";
 import { Button, Empty } from "../parts/controls";
 import { Diffs } from "../parts/Diff";
@@ -9,7 +9,8 @@ import { useAction, useNow } from "../parts/hooks";
 import { LongList } from "../parts/LongList";
 import { Markdown } from "../parts/Markdown";
 import type { Live } from "../server/live";
-import { useSession, useWhole } from "./context";
+import { onlySession } from "../server/token";
+import { CanFork, useSession, useWhole } from "./context";
 import { Fold, ItemView } from "./ItemView";
 import { layOut, type Row, verdict } from "./rows";
 import { dialog } from "./SessionDialogs";
@@ -69,19 +70,26 @@ function Activity({ live: { info, transcript } }: { live: Live }) {
   );
 }
 
-const RowView = memo(({ entry, depth, request, forgotten }: Row & { forgotten: boolean }) => (
+const RowView = memo(({ depth, forgotten, ...row }: Row & { forgotten: boolean }) => (
   <div
     className={`row ${depth ? "nested" : ""} ${forgotten ? "forgotten" : ""}`}
     style={{ "--depth": Math.min(depth, 4) } as object}
   >
-    {content(entry, request, forgotten)}
+    {content(row, forgotten)}
   </div>
 ));
 
-function content(entry: Entry, request: pb.PermissionRequest | undefined, forgotten: boolean) {
+function content({ entry, request, asking, repeats }: Omit<Row, "depth">, forgotten: boolean) {
   switch (entry.case) {
     case "item":
-      return <ItemView cut={entry.value} request={request} lengthMs={entry.endMs - entry.startMs} />;
+      return (
+        <ItemView
+          cut={entry.value}
+          request={request}
+          asking={asking}
+          lengthMs={entry.endMs - entry.startMs}
+        />
+      );
     case "turnEnd":
       return <TurnEnd cut={entry.value} forgotten={forgotten} />;
     case "rewind":
@@ -106,12 +114,14 @@ function content(entry: Entry, request: pb.PermissionRequest | undefined, forgot
           icon={Shield}
           title={title}
           aside={verdict(entry.value)}
-          open={subject.case === "plan"}
+          open={subject.case === "plan" && !repeats}
         >
           {subject.case === "plan" ? (
             <Markdown text={subject.value} />
+          ) : subject.value?.fileChanges.length ? (
+            <Diffs changes={subject.value.fileChanges} />
           ) : (
-            <Code text={prettyJson(subject.value?.inputJson ?? "")} />
+            <Code text={subject.value?.command?.line || prettyJson(subject.value?.inputJson ?? "")} />
           )}
         </Fold>
       );
@@ -152,6 +162,7 @@ function Changes({ id, changes }: { id: string; changes: pb.FileChange[] }) {
 
 function TurnEnd({ cut, forgotten }: { cut: pb.Turn; forgotten: boolean }) {
   const [turn, loadWhole] = useWhole(cut);
+  const canFork = useContext(CanFork);
   const started = ms(turn.startTime);
   const facts = [
     started && span((ms(turn.endTime) ?? 0) - started),
@@ -170,16 +181,18 @@ function TurnEnd({ cut, forgotten }: { cut: pb.Turn; forgotten: boolean }) {
           <span className={completed ? "" : "bad"}>{words(pb.Turn_StopReason[turn.stopReason])}</span>
           {facts.map((fact) => fact && ` · ${fact}`)}
         </small>
-        {started && !forgotten && (
+        {started && !forgotten && !onlySession() && (
           <>
-            <Button
-              className="quiet"
-              icon={GitFork}
-              title="Fork after this turn"
-              onClick={() => dialog.set({ kind: "fork", turnId: turn.id })}
-            >
-              Fork
-            </Button>
+            {canFork && (
+              <Button
+                className="quiet"
+                icon={GitFork}
+                title="Fork after this turn"
+                onClick={() => dialog.set({ kind: "fork", turnId: turn.id })}
+              >
+                Fork
+              </Button>
+            )}
             <Button
               className="quiet"
               icon={History}
@@ -204,13 +217,15 @@ function Rewound({ cut }: { cut: pb.Rewind }) {
       <div className="note">
         <History />{" "}
         {rewind.undoId ? "A rewind was undone." : "Rewound. The agent has no memory of the faded turns."}
-        <Button
-          className="quiet"
-          disabled={busy}
-          onClick={() => act(() => session.rewind({ undoId: rewind.id }))}
-        >
-          Undo
-        </Button>
+        {!onlySession() && (
+          <Button
+            className="quiet"
+            disabled={busy}
+            onClick={() => act(() => session.rewind({ undoId: rewind.id }))}
+          >
+            Undo
+          </Button>
+        )}
       </div>
       <Changes id={`rewind/${rewind.id}`} changes={rewind.fileChanges} />
       {loadWhole}

@@ -7,6 +7,9 @@ import { useAction } from "../parts/hooks";
 export const SessionContext = createContext<Session | undefined>(undefined);
 export const useSession = () => useContext(SessionContext) as Session;
 
+/** What the server would refuse is not offered. */
+export const CanFork = createContext(false);
+
 /** The message, and, if the server cut it short, a button that swaps it for the whole. */
 export function useWhole<Cut extends pb.Item | pb.Turn | pb.PermissionRequest | pb.Question | pb.Rewind>(
   message: Cut,

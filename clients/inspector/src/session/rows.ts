@@ -5,36 +5,50 @@ import { type Entry, pb, type Transcript } from "@sandlot/client";
 export interface Row {
   entry: Entry;
   depth: number;
-  /** For a tool call, the latest request about it. */
+  /** For a tool call, the latest request for permission to make it. */
   request?: pb.PermissionRequest;
+  /** For a tool call, whether it waits on a person. */
+  asking: boolean;
+  /** For a plan, whether the message before it says the same. */
+  repeats: boolean;
 }
 
 export function layOut({ entries, pending }: Transcript): Row[] {
   const top: Entry[] = [];
   const children = new Map<string, Entry[]>();
   const requests = new Map<string, pb.PermissionRequest>();
+  const asking = new Set<string>();
   for (const entry of entries) {
     if (entry.case === "item") {
       (children.get(entry.value.parentItemId) ?? top).push(entry);
       if (entry.value.kind.case === "toolCall") children.set(entry.value.id, []);
-    } else if (
-      entry.case === "permissionRequest" &&
-      entry.value.subject.case !== "plan" &&
-      children.has(entry.value.itemId)
-    ) {
-      requests.set(entry.value.itemId, entry.value);
-    } else if (entry.case !== "toolRequest" && !pending.has(entry.key)) {
+    } else if (entry.case === "permissionRequest" || entry.case === "question") {
+      const { itemId, childSessionId } = entry.value;
+      const aboutCall = entry.case === "permissionRequest" && entry.value.subject.case !== "plan";
+      if (pending.has(entry.key)) asking.add(itemId);
+      // A child asks about its own calls, not about the task that they are copied to.
+      else if (childSessionId) (children.get(itemId) ?? top).push(entry);
+      else if (aboutCall && children.has(itemId)) requests.set(itemId, entry.value);
+      else top.push(entry);
+    } else if (entry.case !== "toolRequest") {
       top.push(entry);
     }
   }
   const rows: Row[] = [];
   const add = (entry: Entry, depth: number) => {
     const id = entry.case === "item" ? entry.value.id : "";
-    rows.push({ entry, depth, request: requests.get(id) });
+    const repeats = repeatsMessage(entry, rows.at(-1)?.entry);
+    rows.push({ entry, depth, request: requests.get(id), asking: asking.has(id), repeats });
     for (const child of children.get(id) ?? []) add(child, depth + 1);
   };
   for (const entry of top) add(entry, 0);
   return rows;
+}
+
+function repeatsMessage(entry: Entry, before: Entry | undefined): boolean {
+  if (entry.case !== "permissionRequest" || before?.case !== "item") return false;
+  const { kind } = before.value;
+  return kind.case === "agentMessage" && kind.value.text === entry.value.subject.value;
 }
 
 export function verdict({ state, decision, decider, decidedBy, message }: pb.PermissionRequest): string {
