@@ -21,6 +21,12 @@ def test_list_prices_are_known_once_loaded():
     assert prices.cost(more_cached_than_sent, "claude-sonnet-4-5") == pytest.approx(10 * 0.3 / 1e6)
 
 
+def test_many_short_calls_do_not_have_the_price_of_a_long_one():
+    prices, usage = Prices({}), pb.Usage(input_tokens=1_000_000)
+    anyio.run(prices.load)
+    assert [prices.cost(usage, "gemini-3-pro-preview", calls) for calls in (1, 20)] == pytest.approx([4, 2])
+
+
 def test_configured_prices_win():
     prices = Prices({"Claude-Sonnet-4-5": Price(1, 2, cached_input=0), "mine": Price(1, 2)})
     anyio.run(prices.load)

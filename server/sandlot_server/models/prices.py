@@ -23,8 +23,11 @@ class Prices:
     def configured(self, model: str) -> bool:
         return any(name in self._configured for name in _names(model))
 
-    def cost(self, usage: pb.Usage, model: str) -> float | None:
-        """In US dollars; None if the model has no price, or the usage no tokens."""
+    def cost(self, usage: pb.Usage, model: str, calls: int = 1) -> float | None:
+        """In US dollars; None if the model has no price, or the usage no tokens.
+
+        A total of several `calls` is priced as that many average ones, since only a long call costs extra.
+        """
         if not (usage.HasField("input_tokens") or usage.HasField("output_tokens")):
             return None
         sent, produced = max(usage.input_tokens, 0), max(usage.output_tokens, 0)
@@ -33,9 +36,10 @@ class Prices:
             if price := self._configured.get(name):
                 cached_rate = price.input if price.cached_input is None else price.cached_input
                 return ((sent - cached) * price.input + cached * cached_rate + produced * price.output) / 1e6
+        average = sent // calls, cached // calls, produced // calls
         for name in _names(model):
-            if self._list_price and (cost := self._list_price(name, sent, cached, produced)) is not None:
-                return cost
+            if self._list_price and (cost := self._list_price(name, *average)) is not None:
+                return cost * calls
         return None
 
 
