@@ -5,10 +5,11 @@ import anyio
 import httpx
 import pytest
 from aiohttp import web
+from yarl import URL
 
 from sandlot import v1 as pb
 from sandlot_server.models.endpoint import Endpoint
-from sandlot_server.models.relay import Relay
+from sandlot_server.models.relay import Relay, _proxy_for
 from tests.support.sandboxes import until, web_server, workspaces_in
 
 pytestmark = pytest.mark.anyio
@@ -21,9 +22,9 @@ async def relay(tmp_path):
     """Gives a client that has what an agent would be given."""
 
     @contextlib.asynccontextmanager
-    async def relay(base_url, api="anthropic-messages", header="x-api-key", environ=None):
+    async def relay(base_url, api="anthropic-messages", header="x-api-key", environ=None, key=KEY):
         async with (
-            Relay(Endpoint("real", api, base_url, KEY), environ or {}) as relay,
+            Relay(Endpoint("real", api, base_url, key), environ or {}) as relay,
             sandbox.expose(relay.serve) as port,
         ):
             inside = relay.seen_from_inside(port)
@@ -164,6 +165,24 @@ async def test_an_endpoint_that_is_down_is_named(relay):
             reply = await client.post("/v1/messages")
     assert reply.status_code == 502
     assert "real could not be reached" in reply.json()["error"]["message"]
+
+
+async def test_a_stand_in_for_a_key_is_not_cut_out_of_replies(relay):
+    async def overflow(_):
+        return web.Response(status=400, text="over the context window")
+
+    async with web_server(overflow) as model, relay(model.url, key="x") as client:
+        reply = await client.post("/v1/messages")
+    assert (reply.text, reply.headers["content-type"][:10]) == ("over the context window", "text/plain")
+
+
+@pytest.mark.parametrize(
+    ("url", "direct"),
+    [("http://model.invalid:81", True), ("http://model.invalid:82", False), ("http://[::1]:82", True)],
+)
+def test_no_proxy_may_name_a_port(url, direct):
+    environ = {"HTTP_PROXY": "http://proxy.invalid", "NO_PROXY": "model.invalid:81"}
+    assert (_proxy_for(URL(url), environ) is None) == direct
 
 
 async def test_the_servers_own_proxy_is_used(relay):

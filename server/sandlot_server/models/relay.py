@@ -34,15 +34,16 @@ _HOP_HEADERS = frozenset(
 _NOT_SENT = _HOP_HEADERS | {"host", "accept-encoding", "expect", "x-http-method-override", *_KEY_HEADERS}
 _NOT_RETURNED = _HOP_HEADERS | {"content-length", "content-encoding", "set-cookie"}
 _MAX_ERROR_BYTES = 1 << 20
+_MIN_SECRET_LENGTH = 6  # a shorter key is a stand-in such as "x", which ordinary headers and errors hold
 
 
 class Relay:
     def __init__(self, endpoint: Endpoint, environ: Mapping[str, str]) -> None:
         self._endpoint = endpoint
         self._base = URL(endpoint.base_url)
-        self._prefix = (
-            "/v1" if endpoint.api.startswith("openai") else ""
-        )  # their SDKs take it in the base URL
+        self._secret = endpoint.api_key if len(endpoint.api_key) >= _MIN_SECRET_LENGTH else ""
+        # OpenAI's SDKs take it in the base URL.
+        self._prefix = "/v1" if endpoint.api.startswith("openai") else ""
         self._proxy = _proxy_for(self._base, environ)
         # Of use on this relay alone. It keeps out the other sessions of a shared sandbox.
         self._placeholder = f"sandlot-relay-{secrets.token_hex(16)}"
@@ -106,9 +107,10 @@ class Relay:
         }
 
     async def _pass_on(self, request: web.BaseRequest, reply: aiohttp.ClientResponse) -> web.StreamResponse:
-        key = self._endpoint.api_key
         headers = [
-            (k, v) for k, v in reply.headers.items() if k.lower() not in _NOT_RETURNED and key not in v
+            (k, v)
+            for k, v in reply.headers.items()
+            if k.lower() not in _NOT_RETURNED and not (self._secret and self._secret in v)
         ]
         if 300 <= reply.status < 400:
             return _refusal(502, f"The endpoint {self._endpoint.name} redirects. Give its final base_url.")
@@ -116,9 +118,9 @@ class Relay:
             body = b""
             while len(body) < _MAX_ERROR_BYTES and (chunk := await reply.content.readany()):
                 body += chunk
-            return web.Response(
-                status=reply.status, headers=headers, body=body.replace(key.encode(), b"[key]")
-            )
+            if self._secret:
+                body = body.replace(self._secret.encode(), b"[key]")
+            return web.Response(status=reply.status, headers=headers, body=body)
         response = web.StreamResponse(status=reply.status, headers=headers)
         try:
             await response.prepare(request)
@@ -141,6 +143,6 @@ def _proxy_for(url: URL, environ: Mapping[str, str]) -> str | None:
         return environ.get(f"{name}_proxy") or environ.get(f"{name.upper()}_PROXY", "")
 
     direct = {"no": f"localhost,127.0.0.1,::1,{setting('no')}" if setting("no") != "*" else "*"}
-    if urllib.request.proxy_bypass_environment(url.host, direct):  # type: ignore[attr-defined]
+    if urllib.request.proxy_bypass_environment(f"{url.host}:{url.port}", direct):  # type: ignore[attr-defined]
         return None
     return setting(url.scheme) or None
