@@ -5,8 +5,10 @@ from unittest.mock import create_autospec
 import pytest
 
 from sandlot import v1 as pb
+from sandlot_server.agents.claude.launch import launch
 from sandlot_server.agents.claude.translator import ClaudeTranslator
 from sandlot_server.agents.contract import Output, Prompt, Setup
+from sandlot_server.config import AgentConfig
 
 
 class Claude:
@@ -131,3 +133,9 @@ def test_failures_are_typed(claude, result, stop_reason, kind):
     claude.result(**{"is_error": True, "terminal_reason": "api_error", "result": "why"} | result)
     reason, error, _ = claude.out.finish.call_args.args
     assert (reason, error and (error.kind, error.message)) == (stop_reason, kind and (kind, "why"))
+
+
+def test_the_config_file_can_set_its_retries():
+    config = AgentConfig(env={"CLAUDE_CODE_MAX_RETRIES": "9"})
+    setup = Setup(pb.Session(cwd="/ws"), ["claude"], "/home", None, config=config)
+    assert launch(setup).env["CLAUDE_CODE_MAX_RETRIES"] == "9"

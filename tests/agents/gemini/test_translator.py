@@ -5,6 +5,7 @@ import json
 import pytest
 
 from sandlot import v1 as pb
+from sandlot_server.agents.contract import Setup
 from sandlot_server.agents.gemini import ADAPTER
 from tests.agents.acp.driver import Driver
 
@@ -80,3 +81,9 @@ def test_a_cancelled_turn_settles_the_tokens_it_used(agent):
     agent.update("usage_update", used=130)
     agent.reply({"stopReason": "cancelled"})
     assert [usage for usage, _ in agent.all("settle_usage")] == [pb.Usage(input_tokens=250)]
+
+
+def test_no_comma_in_the_data_folder_gets_into_its_list_of_folders():
+    argv = ADAPTER.launch(Setup(pb.Session(cwd="/ws"), ["gemini"], "/data, old/home", None)).argv
+    [folders] = [word for word in argv if word.startswith("--include-directories")]
+    assert "," not in folders

@@ -61,7 +61,7 @@ def launch(setup: Setup) -> Launch:
     ]
     env = {
         **_ENVIRONMENT,
-        _RETRIES: session.env.get(_RETRIES, _DEFAULT_RETRIES),
+        _RETRIES: session.env.get(_RETRIES) or setup.config.env.get(_RETRIES, _DEFAULT_RETRIES),
         "CLAUDE_CODE_TMPDIR": f"{setup.home}/.claude/tmp",  # so that commands' output goes with the session
     }
     files = {}

@@ -44,7 +44,8 @@ def launch(setup: Setup) -> Launch:
     session = setup.session
     argv = [*setup.command, "--acp", "--skip-trust", f"--admin-policy={setup.home}/{_POLICY_FILE}"]
     argv.append("--debug")  # only then does a command's result have its exit code
-    argv.append(f"--include-directories={setup.home}/{ATTACHMENTS}")  # its tools refuse any other folder
+    # Its tools refuse any other folder. HOME is not spelt out, since the value is split at commas.
+    argv.append(f"--include-directories=~/{ATTACHMENTS}")
     if model := _model(setup):
         argv.append(f"--model={model}")
     env = {"GEMINI_CLI_NO_RELAUNCH": "true", "NO_BROWSER": "true", "GOOGLE_GEMINI_BASE_URL": ""}
