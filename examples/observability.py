@@ -1,6 +1,6 @@
 """Receives a signed webhook for a turn, and scrapes its metrics. Needs no key: the model is scripted.
 
-pip install 'sandlot[telemetry]' standardwebhooks
+pip install '.[telemetry]' standardwebhooks
 """
 
 import base64
