@@ -2,7 +2,7 @@
 ARG PYTHON=python:3.12-slim
 
 FROM ${PYTHON} AS build
-ARG EXTRAS=http,postgres,kubernetes
+ARG EXTRAS=http,postgres,kubernetes,telemetry
 WORKDIR /source
 COPY pyproject.toml requirements-dev.txt README.md LICENSE ./
 COPY server server
