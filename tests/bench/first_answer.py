@@ -3,10 +3,9 @@
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import time
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 
@@ -22,19 +21,10 @@ from sandlot_server.models.endpoint import Endpoint
 from tests.bench.figures import compare, megabytes
 from tests.bench.ours import run_sandlot
 from tests.bench.peer import run_peer
+from tests.support.server import scripted_model
 
 PROMPT = "SAY hello"
 KEY = "dummy"
-
-
-@contextmanager
-def scripted_model():
-    command = [sys.executable, "-m", "sandlot_server.models.scripted"]
-    with subprocess.Popen(command, env={}, stdout=subprocess.PIPE, text=True) as model:
-        try:
-            yield model.stdout.readline().strip()
-        finally:
-            model.kill()
 
 
 def _figures(began, process):

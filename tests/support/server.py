@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import grpc
@@ -69,6 +70,17 @@ def bare_environment(folder):
         "SANDLOT_AGENTS_DIR": str(_locations.agents_dir()),
         "DOCKER_HOST": f"unix://{folder}/no-engine.sock",
     }
+
+
+@contextmanager
+def scripted_model():
+    """The scripted model by itself. Gives its URL."""
+    command = [sys.executable, "-m", "sandlot_server.models.scripted"]
+    with subprocess.Popen(command, env={}, stdout=subprocess.PIPE, text=True) as model:
+        try:
+            yield model.stdout.readline().strip()
+        finally:
+            model.kill()
 
 
 class Stubs:
