@@ -6,6 +6,7 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/hex"
+	"strings"
 	"time"
 
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
@@ -30,7 +31,7 @@ type Client struct {
 // Dial connects to HOST:PORT. The options must say how the connection is secured, as for grpc.Dial.
 func Dial(address, token string, options ...grpc.DialOption) (*Client, error) {
 	defaults := []grpc.DialOption{
-		grpc.WithPerRPCCredentials(bearer(token)),
+		grpc.WithPerRPCCredentials(bearer(strings.TrimSpace(token))), // as read from a file, it ends a line
 		// Without pings, a connection that died in silence would look like a quiet session.
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 30 * time.Second, Timeout: 20 * time.Second}),
 	}

@@ -6,7 +6,7 @@ export default defineConfig({
   server: {
     // For `npm run dev`, beside a `sandlot serve`.
     proxy: {
-      "^/(sandlot\\.v1\\.|v1/)": {
+      "^/(sandlot\\.v1\\.|v1/|openapi\\.json)": {
         target: `http://${process.env.SANDLOT_HTTP || "127.0.0.1:7461"}`,
         changeOrigin: false,
       },

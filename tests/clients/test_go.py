@@ -9,10 +9,13 @@ from pathlib import Path
 import pytest
 
 from tests.clients.scenario import AGENT, PROMPT, dropped_in_mid_turn
+from tests.docs.test_manual import blocks
+from tests.support.server import install
 
 pytestmark = pytest.mark.system
 
 ROOT = Path(__file__).parents[2]
+PAGE = ROOT / "docs/other-languages.md"
 LIBRARIES = Path("/usr/share/gocode")
 PACKAGES = "golang-go protoc-gen-go protoc-gen-go-grpc golang-google-grpc-dev golang-google-genproto-dev"
 
@@ -73,6 +76,27 @@ def test_the_scenario(example, server, tmp_path):
         assert done.returncode == 0, done.stderr
     before, question, after = done.stdout.split("\n")
     assert (before, question.startswith("Allow"), after) == ("Before.", True, "After.")
+
+
+def test_the_manuals_program_with_a_token_as_read_from_a_file(go, server, tmp_path):
+    install("claude")
+    [shown] = blocks(PAGE, "go")
+    shown = shown.replace("127.0.0.1:7460", server.http_url.removeprefix("http://"))
+    main = (
+        f'func main() {{ if err := hello(context.TODO(), "{server.token}\\n"); err != nil {{ panic(err) }} }}'
+    )
+    (program := tmp_path / "main.go").write_text(f"package main\n{shown}\n{main}")
+    assert go("go", "run", program) == "Hello."
+
+
+def test_the_manual_points_a_module_at_a_clone(tmp_path):
+    (tmp_path / "sandlot").symlink_to(ROOT)
+    (project := tmp_path / "project").mkdir()
+    edit, _needs_the_internet = blocks(PAGE, "sh")[0].splitlines()
+    script = f"go mod init project; {edit}; go list -m -f '{{{{.Dir}}}}' sandlot.dev/go"
+    env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "GOPROXY": "off"}
+    found = subprocess.check_output(["sh", "-ec", script], cwd=project, env=env, text=True)
+    assert Path(found.strip()).samefile(ROOT / "clients/go")
 
 
 def test_an_error_has_its_reason(example, server):

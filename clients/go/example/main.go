@@ -1,5 +1,6 @@
 // Runs one prompt, prints the answer as it streams, and asks before each tool call.
 //
+//	go mod tidy
 //	SANDLOT_TOKEN=... go run ./example -agent codex -endpoint scripted "RUN ls"
 package main
 
