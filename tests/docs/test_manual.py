@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from sandlot_server.config import Config, Limits, load_config
-from tests.compatibility.surface import surface
+from tests.compatibility.surface import reasons, surface
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -71,4 +71,4 @@ def test_every_command_flag_and_config_key_is_on_some_page():
 def test_the_reasons_on_the_errors_page_exist():
     named = set(re.findall(r"`([A-Z_]+)`", (ROOT / "docs/errors.md").read_text()))
     patterns = {name for name in named if "X" in name.split("_")}
-    assert {f"reason {name}" for name in named - patterns} - set(surface()) == set()
+    assert named - patterns - {reason for reason, _ in reasons()} == set()
