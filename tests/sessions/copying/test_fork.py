@@ -90,7 +90,7 @@ def test_the_same_id_gives_the_same_fork_and_another_request_is_refused(session)
 
 
 def test_what_cannot_be_forked_is_refused_and_leaves_nothing(server, session):
-    with refused("FAILED_PRECONDITION", "NO_SNAPSHOT"):
+    with refused("FAILED_PRECONDITION", "NO_SNAPSHOT", "finish a turn first"):
         session.fork()
     session.ask("SAY one")
     with refused("NOT_FOUND", saying="absent"):

@@ -71,6 +71,11 @@ async def _fork_point(
     if turn and snapshot and turn.latest.HasField("turn_ended"):
         return turn, snapshot
     require(services.catalog.get(session.agent), Feature.FORK, "ForkSession")
+    if not turn_id:
+        raise FailedPrecondition(
+            "NO_SNAPSHOT",
+            "The agent has no saved memory to fork. Let it finish a turn first, or name an earlier turn.",
+        )
     raise FailedPrecondition(
         "NO_SNAPSHOT",
         "The agent's memory was not saved at that point. Fork at a turn that reached the agent and has "
