@@ -222,7 +222,7 @@ type Session struct {
 	// with the session.
 	Cwd string `protobuf:"bytes,5,opt,name=cwd,proto3" json:"cwd,omitempty"`
 	// A new sandbox for this session alone, destroyed with it. If neither this nor `sandbox_id` is set, one
-	// from the server's default provider.
+	// from the server's default provider. Replies show its settings; GetSandbox has its state.
 	Sandbox *Sandbox `protobuf:"bytes,6,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	// The sandbox that the session runs in. Replies always carry it.
 	SandboxId string `protobuf:"bytes,7,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`

@@ -235,7 +235,7 @@ class Session(_message.Message):
     @_builtins.property
     def sandbox(self) -> _sandbox_pb2.Sandbox:
         """A new sandbox for this session alone, destroyed with it. If neither this nor `sandbox_id` is set, one
-        from the server's default provider.
+        from the server's default provider. Replies show its settings; GetSandbox has its state.
         """
 
     @_builtins.property

@@ -79,7 +79,7 @@ export type Session = Message<"sandlot.v1.Session"> & {
 
   /**
    * A new sandbox for this session alone, destroyed with it. If neither this nor `sandbox_id` is set, one
-   * from the server's default provider.
+   * from the server's default provider. Replies show its settings; GetSandbox has its state.
    *
    * @generated from field: sandlot.v1.Sandbox sandbox = 6;
    */
