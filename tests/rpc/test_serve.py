@@ -11,7 +11,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from sandlot import v1 as pb
+from sandlot_server.cli.serve import flags
 from sandlot_server.config import load_config
+from sandlot_server.config.address import Address
 from sandlot_server.errors import InvalidArgument
 from tests.support.driver import refused, select
 from tests.support.http import methods
@@ -98,7 +100,9 @@ def test_a_misspelt_config_key(unstarted):
         ("[limits]\nmax_watchers = 0", "limits.max_watchers"),
         ("[limits]\nidle_seconds = nan", "limits.idle_seconds"),
         ("[limits]\nmax_request_bytes = 4_000_000_000", "limits.max_request_bytes"),
-        ("[agents.mine]\ncommand = 'one string'", "agents.mine.command"),
+        ("[agents.mine]\ncommand = 'one string'", "agents.mine.command: expected a list, got text"),
+        ("[checkpoints]\nmax_seconds = 9_999_999", "checkpoints.max_seconds: expected a number <= 86400"),
+        ("[limits]\nidle_seconds = inf", "limits.idle_seconds"),
         ("[tls]\ncert_file = 'a'", "key_file"),
         ("\n\n[limits", "not valid TOML"),
     ],
@@ -107,6 +111,15 @@ def test_other_mistakes_in_the_config_name_their_place(tmp_path, text, saying):
     (file := tmp_path / "config.toml").write_text(text)
     with pytest.raises(InvalidArgument, match=saying):
         load_config(file)
+
+
+def test_a_tilde_is_expanded_as_a_shell_does_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("SANDLOT_CONFIG", "~/config.toml")
+    (tmp_path / "config.toml").write_text("[tls]\ncert_file = '~/a'\nkey_file = '~no-such-user/b'")
+    tls = load_config(flags.parse([]).config).tls
+    assert (tls.cert_file, tls.key_file) == (tmp_path / "a", tmp_path / "~no-such-user/b")
+    assert Address.parse("unix:~/s").path == tmp_path / "s"
 
 
 CONFIG = "# é\n[limits]\nmax_queued_turns = 7\n[agents.mine.env]\nLINES = '''a\nb'''\n"

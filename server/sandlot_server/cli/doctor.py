@@ -23,6 +23,7 @@ from sandlot_server.cli.agents import status
 from sandlot_server.cli.screen import Screen
 from sandlot_server.cli.text import one_line
 from sandlot_server.config import Config, load_config
+from sandlot_server.config.loader import typed_path
 from sandlot_server.errors import SandlotError
 from sandlot_server.gateway.supervisor import NO_ENVOY, find_envoy
 from sandlot_server.models.endpoints import KEY_VARIABLES, Endpoints
@@ -45,7 +46,13 @@ def doctor(
     *,
     config: Annotated[
         Path | None,
-        Option("--config", envvar="SANDLOT_CONFIG", metavar="FILE", help="The config file to check."),
+        Option(
+            "--config",
+            envvar="SANDLOT_CONFIG",
+            parser=typed_path,
+            metavar="FILE",
+            help="The config file to check.",
+        ),
     ] = None,
     server: options.Server,
 ) -> None:

@@ -12,6 +12,7 @@ from sandlot import _locations
 from sandlot_server.cli.serve.logs import configure_logging
 from sandlot_server.config import Config, load_config
 from sandlot_server.config.address import Address
+from sandlot_server.config.loader import typed_path
 from sandlot_server.errors import InvalidArgument
 from sandlot_server.gateway.run_folder import run_folder
 from sandlot_server.gateway.supervisor import run_gateway
@@ -27,7 +28,8 @@ def gateway(
         str, Option(metavar=_ADDRESS, help="The server's --listen.")
     ] = _locations.DEFAULT_ADDRESS,
     config: Annotated[
-        Path | None, Option(envvar="SANDLOT_CONFIG", metavar="FILE", help="The server's config file.")
+        Path | None,
+        Option(envvar="SANDLOT_CONFIG", parser=typed_path, metavar="FILE", help="The server's config file."),
     ] = None,
 ) -> None:
     """Run only the HTTP front, for a server with --http off."""

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from sandlot_server.config.loader import typed_path
 from sandlot_server.errors import InvalidArgument
 
 MAX_SOCKET_PATH_BYTES = 103  # macOS's limit; Linux allows four more
@@ -19,12 +20,12 @@ class Address:
     @classmethod
     def parse(cls, text: str) -> "Address":
         if text.startswith("unix:") and len(text) > len("unix:"):
-            path = Path(text.removeprefix("unix:").removeprefix("//")).absolute()
+            path = typed_path(text.removeprefix("unix:").removeprefix("//")).absolute()
             if len(os.fsencode(path)) > MAX_SOCKET_PATH_BYTES:
                 raise InvalidArgument("BAD_ADDRESS", f"{path} is too long for a socket. Use a shorter path.")
             return cls(path=path)
         host, _, port = text.rpartition(":")
-        if not host or not port.isdecimal() or int(port) > 65535:
+        if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
             raise InvalidArgument("BAD_ADDRESS", f"{text!r} is not an address. Write HOST:PORT or unix:PATH.")
         return cls(host.strip("[]"), int(port))
 

@@ -1,6 +1,11 @@
 """Durations as people write them, in files and on the command line."""
 
 import re
+from typing import Annotated
+
+from msgspec import Meta
+
+Positive = Annotated[float, Meta(gt=0, le=1e9)]  # in the unit that its key names; TOML also has `inf`
 
 _DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?) ?(ms|s|m|h|d|)")
 _UNIT_SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}

@@ -1,6 +1,7 @@
 """Reads files that people write, and names the file, the key and the cause of any mistake."""
 
 import codecs
+import os
 import re
 import tomllib
 from collections.abc import Iterable
@@ -15,6 +16,15 @@ from sandlot_server.errors import InvalidArgument, suggest
 
 T = TypeVar("T")
 
+_TYPE_NAMES = {
+    "array": "a list",
+    "object": "a table",
+    "str": "text",
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+}
+
 
 def load_config(path: Path | None) -> Config:
     if path is None:
@@ -24,6 +34,11 @@ def load_config(path: Path | None) -> Config:
     except tomllib.TOMLDecodeError as error:
         raise _mistake(path, f"this is not valid TOML: {error}") from None
     return convert(data, Config, path)
+
+
+def typed_path(text: str) -> Path:
+    """With `~` expanded as a shell does it."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111  (Path's own raises for an unknown user)
 
 
 def read_text(path: Path) -> str:
@@ -50,9 +65,9 @@ def convert(data: object, schema: type[T], path: Path) -> T:
     """Checks what was parsed from `path` against a msgspec schema."""
 
     def to_path(_: type, value: object) -> Path:
-        if not isinstance(value, str):
+        if not isinstance(value, str) or "\0" in value:
             raise TypeError("Expected a path")
-        return path.absolute().parent / Path(value).expanduser()
+        return path.absolute().parent / typed_path(value)
 
     def check(value: Any, expected: inspect.Type, where: str) -> Any:
         """Folds the spelling of keys, and refuses those the schema lacks."""
@@ -86,7 +101,8 @@ def convert(data: object, schema: type[T], path: Path) -> T:
         except msgspec.ValidationError as error:
             cause, _, key = str(error).partition(" - at `$.")
             place = (where + key.rstrip("`")).rstrip(".") or "the top level"
-            raise _mistake(path, f"{place}: {cause}.") from None
+            cause = re.sub(r"`(\w+)(?: \| null)?`", lambda name: _TYPE_NAMES.get(name[1], name[0]), cause)
+            raise _mistake(path, f"{place}: {cause[:1].lower()}{cause[1:]}.") from None
 
     result: T = build(check(data, inspect.type_info(schema), ""), schema, "")
     return result

@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from sandlot_server.config.durations import Positive
+
 Url = Annotated[str, Meta(pattern=r"^https?://[^\s/]+\S*$")]
-Positive = Annotated[float, Meta(gt=0)]
 WebhookType = Literal["turn.ended", "permission.requested", "question.asked"]
 
 

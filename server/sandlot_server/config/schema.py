@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from sandlot_server.config.durations import Positive
 from sandlot_server.config.observability import TelemetryConfig, WebhookConfig
 
 MIB = 1 << 20
@@ -12,8 +13,7 @@ MIB = 1 << 20
 Api = Literal["anthropic-messages", "openai-responses", "openai-chat", "gemini"]
 Count = Annotated[int, Meta(gt=0)]
 Size = Annotated[int, Meta(gt=0, le=900 * MIB)]  # a store takes no larger value
-Positive = Annotated[float, Meta(gt=0)]
-Dollars = Annotated[float, Meta(ge=0)]
+Dollars = Annotated[float, Meta(ge=0, le=1e9)]
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
@@ -102,7 +102,7 @@ class CheckpointsConfig(Section, frozen=True):
     enabled: bool = True
     max_files: Count = 50_000
     max_bytes: Count = 512 * MIB
-    max_seconds: Positive = 60
+    max_seconds: Annotated[float, Meta(gt=0, le=86_400)] = 60  # poll() takes no wait of over 24 days
 
 
 class KubernetesConfig(Section, frozen=True):

@@ -8,6 +8,7 @@ from typing import Any
 from sandlot import v1 as pb
 from sandlot_server.cli.eval.document import as_json, is_blank, read_yaml
 from sandlot_server.cli.eval.expectations import KINDS, Expectation, read_expectation
+from sandlot_server.config.loader import typed_path
 from sandlot_server.config.messages import laid_over, mistake, read_message, read_seconds, read_table
 
 MAX_REPEAT = 1000
@@ -169,7 +170,7 @@ class _Reader:
         return value.strip()
 
     def _existing(self, value: object, where: str) -> Path:
-        path = self._path.parent / Path(self._text(value, where).replace("\\", "/")).expanduser()
+        path = self._path.parent / typed_path(self._text(value, where).replace("\\", "/"))
         if not path.exists():
             raise mistake(
                 self._path, where, f"{path} does not exist. Paths are relative to the suite's file."

@@ -39,7 +39,7 @@ def serve(arguments: Sequence[str]) -> None:
         if given.http and given.http.lower() == "off"
         else Address.parse(given.http or _locations.DEFAULT_HTTP_ADDRESS),
         http_required=given.http is not None,
-        data_dir=(given.data_dir or _locations.data_dir()).expanduser().absolute(),
+        data_dir=(given.data_dir or _locations.data_dir()).absolute(),
         config=load_config(given.config),
         config_file=given.config or Path(),
         store=given.store,

@@ -6,11 +6,11 @@ This one command uses argparse: typer loads pydantic, which would add a third to
 import argparse
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 from sandlot import _locations
 from sandlot_server.cli.misuse import Misuse
+from sandlot_server.config.loader import typed_path
 
 LOG_LEVELS = ("debug", "info", "warning", "error")
 _SWITCH_VALUES = {
@@ -43,8 +43,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     grpc, http = _locations.DEFAULT_ADDRESS, _locations.DEFAULT_HTTP_ADDRESS
     parser.flag("listen", f"Where to serve gRPC; {grpc} by default.", grpc, metavar="HOST:PORT|unix:PATH")
     parser.flag("http", f"Where Envoy serves HTTP; {http} by default.", metavar="HOST:PORT|unix:PATH|off")
-    parser.flag("data-dir", "Where sessions are kept.", metavar="DIR", type=Path)
-    parser.flag("config", "A TOML file.", metavar="FILE", type=Path)
+    parser.flag("data-dir", "Where sessions are kept.", metavar="DIR", type=typed_path)
+    parser.flag("config", "A TOML file.", metavar="FILE", type=typed_path)
     parser.flag(
         "store",
         "sqlite:PATH, memory or postgresql://...; by default a file in the data folder.",

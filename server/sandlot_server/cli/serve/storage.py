@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from sandlot_server.cli.serve import data_folder
 from sandlot_server.config import Config
+from sandlot_server.config.loader import typed_path
 from sandlot_server.errors import FailedPrecondition, InvalidArgument, SandlotError
 from sandlot_server.store.contract import Store
 from sandlot_server.store.sqlite import open_memory, open_sqlite
@@ -66,7 +67,7 @@ async def open_storage(
             )
         store = await stack.enter_async_context(open_memory())
     elif scheme.lower() == "sqlite" and rest:
-        file = Path(rest.removeprefix("//")).expanduser().absolute()
+        file = typed_path(rest.removeprefix("//")).absolute()
         opening = open_sqlite(file, survive_power_loss=config.store.survive_power_loss)
         store = await stack.enter_async_context(opening)
     else:  # it is not quoted, since it may hold a password
