@@ -111,3 +111,19 @@ def test_doctor_fails_only_for_what_is_broken(cli, work):
     ]:
         (work / "config.toml").write_text(f"[sandboxes]\n{text}\n")
         assert saying in cli("doctor", "--config", "config.toml", code=1).out
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "tokens create --session",
+        "ui --session",
+        "run -a fake hi --sandbox",
+        "run -a fake hi --session",
+        "sandboxes create --provider",
+        "sessions rewind any --undo",
+        "sessions approve any",
+    ],
+)
+def test_an_empty_value_does_not_count_as_left_out(cli, line):
+    assert "it is empty" in cli(*line.split(), "", code=2).err

@@ -59,7 +59,7 @@ def _dispatch(arguments: list[str]) -> int:
         if argument != argument.encode(errors="replace").decode():
             return _complain(f"{argument[:80]!r} is not UTF-8. Convert it, or rename the file.", MISUSED)
     name = arguments[0] if arguments else "--help"
-    if name in ("--help", "-h"):
+    if name in ("--help", "-h", "help"):
         print("Usage: sandlot COMMAND [OPTIONS]\n\nDrives coding agents in sandboxes.\n\nCommands:")
         for command, (_, _, summary) in COMMANDS.items():
             print(f"  {command:<13}{summary}")

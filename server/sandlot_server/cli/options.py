@@ -9,7 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import BadParameter, Option
+from typer import BadParameter, CallbackParam, Context, Option
 
 import sandlot
 from sandlot_server.config import durations
@@ -74,6 +74,14 @@ class Server:
                     "Drop it, or drop --address and SANDLOT_ADDRESS.",
                     param_hint=f"--{name.replace('_', '-')}",
                 )
+
+
+def not_empty(context: Context, parameter: CallbackParam, value: str | None) -> str | None:
+    """An unset shell variable must not widen a token, lift isolation or pick another turn."""
+    source = context.get_parameter_source(parameter.name or "")
+    if value == "" and source and source.name == "COMMANDLINE":
+        raise BadParameter("it is empty. Give it a value, or leave it out.")
+    return value
 
 
 def duration(text: str, flag: str) -> timedelta:

@@ -30,21 +30,36 @@ class Place:
     """Which session runs the turn, and on which server."""
 
     profile: Annotated[
-        str | None, Option("--profile", "-p", metavar="NAME", help="Settings from the config file.")
+        str | None,
+        Option(
+            "--profile",
+            "-p",
+            metavar="NAME",
+            callback=options.not_empty,
+            help="Settings from the config file.",
+        ),
     ] = None
     cwd: Annotated[
         Path | None, Option(metavar="DIR", help="The workspace. [default: the current folder]")
     ] = None
     sandbox: Annotated[
-        str | None, Option(metavar="PROVIDER", help="What isolates the agent; `host`, the default, does not.")
+        str | None,
+        Option(
+            metavar="PROVIDER",
+            callback=options.not_empty,
+            help="What isolates the agent; `host`, the default, does not.",
+        ),
     ] = None
-    sandbox_id: Annotated[str, Option(metavar="ID", help="Work in this shared sandbox instead.")] = ""
+    sandbox_id: Annotated[
+        str, Option(metavar="ID", callback=options.not_empty, help="Work in this shared sandbox instead.")
+    ] = ""
     session_id: Annotated[
         str | None,
         Option(
             "--session",
             "-s",
             metavar="ID",
+            callback=options.not_empty,
             help="Continue this session, or start it. Needs a server or --data-dir.",
         ),
     ] = None
@@ -71,7 +86,12 @@ def run(
         list[str] | None, Option(metavar="NAME=VALUE", help="For the profile's prompt template.")
     ] = None,
     check: Annotated[
-        str | None, Option(metavar="COMMAND", help="Must succeed; its failure goes back to the agent.")
+        str | None,
+        Option(
+            metavar="COMMAND",
+            callback=options.not_empty,
+            help="Must succeed; its failure goes back to the agent.",
+        ),
     ] = None,
     budget: BudgetOptions,
     manner: Manner,

@@ -14,7 +14,7 @@ import sandlot
 from sandlot import v1 as pb
 from sandlot_server.cli.attach import copy_output, write_chunk
 from sandlot_server.cli.isolation import SandboxName, SandboxOptions, find_sandbox
-from sandlot_server.cli.options import Json, Server, pairs, with_groups
+from sandlot_server.cli.options import Json, Server, not_empty, pairs, with_groups
 from sandlot_server.cli.screen import print_json, print_list, print_table, word
 
 app = typer.Typer(help="Manage the sandboxes of the server at SANDLOT_ADDRESS, or on this machine.")
@@ -40,7 +40,7 @@ def providers(*, as_json: Json = False, server: Server) -> None:
 @with_groups
 def create(
     *,
-    provider: Annotated[str, Option(metavar="NAME", help="Instead of the default.")] = "",
+    provider: Annotated[str, Option(metavar="NAME", callback=not_empty, help="Instead of the default.")] = "",
     new_id: Annotated[str | None, Option("--id", metavar="ID", help="Its id.")] = None,
     workspace: Annotated[Path | None, Option(metavar="DIR", help="[default: a new folder]")] = None,
     settings: SandboxOptions,

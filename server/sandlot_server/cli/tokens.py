@@ -17,7 +17,9 @@ def create(
     *,
     name: Annotated[str, Option("--name", metavar="NAME", help="Its decisions are logged under this.")] = "",
     read_only: Annotated[bool, Option("--read-only", help="Allow only calls that change nothing.")] = False,
-    session: Annotated[str, Option(metavar="ID", help="Allow only calls about this session.")] = "",
+    session: Annotated[
+        str, Option(metavar="ID", callback=options.not_empty, help="Allow only calls about this session.")
+    ] = "",
     ttl: Annotated[str, Option(metavar="DURATION", help="How long it lasts; 30d at most.")] = "1h",
     as_json: options.Json = False,
     server: options.Server,

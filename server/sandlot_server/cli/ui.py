@@ -18,7 +18,9 @@ def ui(
         str, Option("--url", metavar="URL", help="The server's HTTP front. [default: the local server's]")
     ] = "",
     read_only: Annotated[bool, Option("--read-only", help="Allow looking only.")] = False,
-    session: Annotated[str, Option(metavar="ID", help="Allow only this session.")] = "",
+    session: Annotated[
+        str, Option(metavar="ID", callback=options.not_empty, help="Allow only this session.")
+    ] = "",
     ttl: Annotated[
         str, Option(metavar="DURATION", help="How long it lasts; 30d at most.")
     ] = f"{sign_in.DEFAULT_HOURS}h",

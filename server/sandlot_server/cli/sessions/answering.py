@@ -6,11 +6,13 @@ from typer import Argument, BadParameter, Option
 
 import sandlot
 from sandlot import v1 as pb
-from sandlot_server.cli.options import Server, with_groups
+from sandlot_server.cli.options import Server, not_empty, with_groups
 from sandlot_server.cli.sessions.finding import SessionId, only, opened
 from sandlot_server.cli.text import one_line
 
-RequestId = Annotated[str | None, Argument(metavar="REQUEST", help="If missing, the only one pending.")]
+RequestId = Annotated[
+    str | None, Argument(metavar="REQUEST", callback=not_empty, help="If missing, the only one pending.")
+]
 
 
 @with_groups

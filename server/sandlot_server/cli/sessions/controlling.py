@@ -8,13 +8,15 @@ from typer import Argument, BadParameter, Option
 
 import sandlot
 from sandlot import v1 as pb
-from sandlot_server.cli.options import Server, with_groups
+from sandlot_server.cli.options import Server, not_empty, with_groups
 from sandlot_server.cli.screen import print_table, word
 from sandlot_server.cli.sessions.finding import SessionId, only, opened
 from sandlot_server.cli.settings import BudgetOptions, SessionOptions
 from sandlot_server.errors import FailedPrecondition
 
-TurnId = Annotated[str | None, Option("--turn", metavar="ID", help="Instead of the running turn.")]
+TurnId = Annotated[
+    str | None, Option("--turn", metavar="ID", callback=not_empty, help="Instead of the running turn.")
+]
 
 
 @with_groups
@@ -71,8 +73,10 @@ def update(*, session_id: SessionId, settings: SessionOptions, budget: BudgetOpt
 def rewind(
     *,
     session_id: SessionId,
-    turn: Annotated[str, Option(metavar="ID", help="Go back to before this turn, not the latest.")] = "",
-    undo: Annotated[str, Option(metavar="ID", help="Undo this rewind instead.")] = "",
+    turn: Annotated[
+        str, Option(metavar="ID", callback=not_empty, help="Go back to before this turn, not the latest.")
+    ] = "",
+    undo: Annotated[str, Option(metavar="ID", callback=not_empty, help="Undo this rewind instead.")] = "",
     keep_files: Annotated[bool, Option("--keep-files", help="Rewind only the agent's memory.")] = False,
     server: Server,
 ) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, BadParameter, Option
 
-from sandlot_server.cli.options import Server, with_groups
+from sandlot_server.cli.options import Server, not_empty, with_groups
 from sandlot_server.cli.screen import Screen
 from sandlot_server.cli.sessions.finding import SessionId, opened
 
@@ -18,7 +18,9 @@ NewId = Annotated[str | None, Option("--id", metavar="ID", help="The new session
 def fork(
     *,
     session_id: SessionId,
-    turn: Annotated[str, Option(metavar="ID", help="The last turn to keep, instead of the latest.")] = "",
+    turn: Annotated[
+        str, Option(metavar="ID", callback=not_empty, help="The last turn to keep, instead of the latest.")
+    ] = "",
     new_id: NewId = None,
     copy_workspace: Annotated[
         bool, Option("--copy-workspace", help="Give it its own files, as they were then.")

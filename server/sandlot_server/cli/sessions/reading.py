@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from sandlot import v1 as pb
-from sandlot_server.cli.options import RESTART_SECONDS, Json, Server, pairs, with_groups
+from sandlot_server.cli.options import RESTART_SECONDS, Json, Server, not_empty, pairs, with_groups
 from sandlot_server.cli.screen import print_json, print_list, print_table, usage_summary, word
 from sandlot_server.cli.sessions.finding import SessionId, opened
 from sandlot_server.cli.transcript import Transcript
@@ -23,7 +23,9 @@ def list_sessions(
     label: Annotated[
         list[str] | None, Option(metavar="KEY=VALUE", help="Only those with this label.")
     ] = None,
-    parent: Annotated[str, Option(metavar="SESSION", help="Only those that it delegated to.")] = "",
+    parent: Annotated[
+        str, Option(metavar="SESSION", callback=not_empty, help="Only those that it delegated to.")
+    ] = "",
     as_json: Json = False,
     server: Server,
 ) -> None:
@@ -77,7 +79,9 @@ def watch(
     after: Annotated[
         int, Option(metavar="SEQUENCE", min=0, max=2**63 - 1, help="Start after this event.")
     ] = 0,
-    turn: Annotated[str, Option(metavar="ID", help="Follow only this turn, and end with it.")] = "",
+    turn: Annotated[
+        str, Option(metavar="ID", callback=not_empty, help="Follow only this turn, and end with it.")
+    ] = "",
     verbose: Verbose = False,
     as_json: Json = False,
     server: Server,
