@@ -32,7 +32,7 @@ demo: $(BIN)/sandlot ## A real agent on the scripted model, with no key; AGENT=c
 test: $(READY) $(NODE_READY) ## In under ten minutes, with no root: real agents and real Envoy included
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup
 
-test-system: $(READY) ## What needs the system's programs, naming any that is missing, and the slow tests
+test-system: $(READY) $(NODE_READY) ## What needs the system's programs, naming any that is missing, and the slow tests
 	$(BIN)/pytest -m 'system or slow' --numprocesses 3 --dist loadgroup
 
 test-agentos: $(READY) ## The real agentOS, which it installs beside the agents (1.2 GB); not part of CI
