@@ -1,0 +1,19 @@
+"""Settings whose effect only a long wait would show."""
+
+import json
+
+from sandlot_server.agents.contract import MCP_CALL_SECONDS
+from tests.agents.recording import CATALOG, setup_for
+
+
+def settings_of(agent, variable):
+    adapter = CATALOG.get(agent)
+    setup = setup_for(adapter, mcp_servers=[{"name": "slow", "command": ["slow"]}])
+    return json.loads(adapter.launch(setup).env[variable])
+
+
+def test_pi_and_opencode_wait_for_an_mcp_call_beyond_their_own_minute():
+    assert settings_of("pi", "SANDLOT_PI_SETTINGS")["mcpServers"]["slow"]["timeout"] == MCP_CALL_SECONDS
+    opencode = settings_of("opencode", "OPENCODE_CONFIG_CONTENT")
+    assert opencode["experimental"]["mcp_timeout"] == MCP_CALL_SECONDS * 1000
+    assert "timeout" not in opencode["mcp"]["slow"], "that one would wait as long for a server to start"
