@@ -99,7 +99,7 @@ def test_a_child_is_answered_in_its_parent_and_each_links_to_the_other(visit, st
     page.get_by_role("link", name="Open the child session").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("Task for worker")
     expect(said(page)).to_have_text(["begun"])
-    page.get_by_role("link", name="its parent").click()
+    page.get_by_role("link", name="Its parent").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("Split")
 
     button(page, "Allow once").click()

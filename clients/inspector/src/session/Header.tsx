@@ -31,13 +31,14 @@ export function Header({ live: { info, session } }: { live: Live }) {
       <div className="heading">
         <h1>{titleOf(info)}</h1>
         <small>
-          {[...facts.filter(Boolean), ...usageParts(info.usage)].join(" · ")}
+          {/* First, since a narrow screen cuts the line's end. */}
           {origin && (
             <>
+              <a href={href("sessions", origin)}>{info.parentSessionId ? "Its parent" : "Its original"}</a>
               {" · "}
-              <a href={href("sessions", origin)}>{info.parentSessionId ? "its parent" : "its original"}</a>
             </>
           )}
+          {[...facts.filter(Boolean), ...usageParts(info.usage)].join(" · ")}
         </small>
       </div>
       <span className="tag push" role="status" aria-label="State">
