@@ -115,6 +115,16 @@ def test_an_embedded_server_that_cannot_start_says_why(private):
         pass
 
 
+def test_the_cause_of_an_internal_error_outlives_an_embedded_server(private, tmp_path, caplog):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from sandlot_server.agents.catalog import Catalog\nCatalog.get = lambda *_: 1 / 0\n"
+    )
+    private["env"] |= {"PYTHONPATH": str(tmp_path)}
+    with pytest.raises(sandlot.SandlotError, match="its log"), sandlot.embedded(**private) as client:
+        client.create_session("fake")
+    assert "ZeroDivisionError" in caplog.text
+
+
 def test_an_embedded_server_leaves_a_replicas_variables_behind(private):
     private["env"] |= {"SANDLOT_STORE": "postgresql://127.0.0.1:1/none", "SANDLOT_ADVERTISE": "127.0.0.1:1"}
     with sandlot.embedded(**private) as client:

@@ -1,5 +1,7 @@
 """A private server, as a child process that cannot outlive this one."""
 
+import json
+import logging
 import os
 import shutil
 import subprocess
@@ -7,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from sandlot._errors import ServerStartError
@@ -68,12 +71,26 @@ class EmbeddedServer:
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
-        self._log.close()
+        if not self._log.closed:
+            self._pass_on_errors()
+            self._log.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _last_words(self) -> str:
+    def _log_lines(self) -> list[str]:
         self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return self._log.read().decode(errors="replace").strip().splitlines()
+
+    def _pass_on_errors(self) -> None:
+        """An INTERNAL error refers to the server's log, which is about to go."""
+        for line in self._log_lines():
+            with suppress(ValueError, TypeError, KeyError):  # not one of its JSON lines
+                entry = json.loads(line)
+                if entry["level"] == "error":
+                    cause = entry.get("exception") or entry.get("error", "")
+                    logging.getLogger("sandlot").error("The server's log: %s: %s", entry["event"], cause)
+
+    def _last_words(self) -> str:
+        lines = self._log_lines()
         if lines and lines[-1].startswith("sandlot: "):
             return lines[-1].removeprefix("sandlot: ")
         return f"The server exited with code {self._process.returncode}. {' '.join(lines[-3:])}".strip()
