@@ -9,7 +9,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support import hosted  # noqa: E402
 from tests.support.hosted import places  # noqa: E402
 from tests.support.postgres import run_postgres  # noqa: E402
-from tests.support.server import Server  # noqa: E402
+from tests.support.server import Server, scripted_model  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -74,6 +74,13 @@ def server_with(_module_servers):
     yield lambda config="": used.append(_module_servers(config)) or used[-1]
     for server in used:
         server.check_and_clear()
+
+
+@pytest.fixture(scope="module")
+def model_url():
+    """The scripted model apart from any server, for an endpoint that takes a key."""
+    with scripted_model() as url:
+        yield url
 
 
 @pytest.fixture(scope="session")

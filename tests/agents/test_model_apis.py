@@ -1,7 +1,5 @@
 """The conformance suite uses the first model API of each agent. These are the others that it declares."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,14 +11,6 @@ from tests.support.driver import select
 CATALOG = Catalog({}, Path(), {})
 OTHERS = [(agent, api) for agent in BUILT_IN for api in CATALOG.get(agent).apis[1:]]
 GPT_4O_CALL_USD = (60 * 2.5 + 40 * 1.25 + 20 * 10) / 1e6  # at its list prices
-
-
-@pytest.fixture(scope="module")
-def model_url():
-    command = [sys.executable, "-u", "-m", "sandlot_server.models.scripted"]
-    with subprocess.Popen(command, env={}, stdout=subprocess.PIPE, text=True) as model:
-        yield model.stdout.readline().strip()
-        model.terminate()
 
 
 @pytest.mark.parametrize(("agent", "api"), OTHERS)

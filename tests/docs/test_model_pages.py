@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tests.docs.test_manual import ROOT, blocks
-from tests.support.server import bare_environment, install, scripted_model
+from tests.support.server import bare_environment, install
 
 MODELS, PROFILES, BUILTIN = (ROOT / "docs" / name for name in ("models.md", "profiles.md", "builtin.md"))
 
@@ -48,16 +48,14 @@ def test_a_profile(shell, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_check(shell, tmp_path):
+def test_a_check(shell, tmp_path, model_url):
     install("codex")
     (tmp_path / "Makefile").write_text("test:\n\ttouch checked\n")
-    with scripted_model() as url:
-        shell(blocks(PROFILES, "sh")[1], OPENAI_BASE_URL=f"{url}/v1", OPENAI_API_KEY="dummy")
+    shell(blocks(PROFILES, "sh")[1], OPENAI_BASE_URL=f"{model_url}/v1", OPENAI_API_KEY="dummy")
     assert (tmp_path / "checked").exists()
 
 
 @pytest.mark.slow
-def test_the_builtin_agent_on_ollama(shell):
+def test_the_builtin_agent_on_ollama(shell, model_url):
     _, command = blocks(BUILTIN, "sh")[0].splitlines()
-    with scripted_model() as url:
-        assert "qwen3" in shell(command.replace("Explain this project.", "MODEL"), OLLAMA_HOST=url)
+    assert "qwen3" in shell(command.replace("Explain this project.", "MODEL"), OLLAMA_HOST=model_url)

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import psutil
 import pytest
 
@@ -55,14 +52,6 @@ def test_a_failure_while_mending_is_continued_and_the_answer_still_meets_its_sch
     assert (result.outcome, result.turn.output_json) == ("COMPLETED", "2")
     kinds = [notice.kind for notice in result.all("notice") if notice.HasField("detail")]
     assert kinds == [pb.Notice.CHECK, pb.Notice.BACKOFF, pb.Notice.CHECK]
-
-
-@pytest.fixture
-def model_url():
-    command = [sys.executable, "-m", "sandlot_server.models.scripted"]
-    with subprocess.Popen(command, env={}, stdout=subprocess.PIPE, text=True) as model:
-        yield model.stdout.readline().strip()
-        model.terminate()
 
 
 @pytest.mark.system

@@ -3,8 +3,6 @@
 import json
 import re
 import socket
-import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -78,15 +76,6 @@ def test_real_agents_call_a_tool_and_remember_it_after_a_restart(place, start_se
 
 def endpoint_at(url):
     return f'[endpoints.real]\napi = "anthropic-messages"\nbase_url = "{url}"\napi_key_env = "MODEL_KEY"\n'
-
-
-@pytest.fixture
-def model_url():
-    """The scripted model, apart from the server, as an endpoint that takes a key."""
-    command = [sys.executable, "-um", "sandlot_server.models.scripted"]
-    with subprocess.Popen(command, env={}, stdout=subprocess.PIPE, text=True) as model:
-        yield model.stdout.readline().strip()
-        model.kill()
 
 
 def test_a_command_finds_no_key_no_host_file_and_no_host_listener(place, start_server, model_url, tmp_path):
