@@ -56,6 +56,7 @@ class Meter:
         self._earlier = total(earlier)  # all but the running turn
         self._settled = pb.Usage()
         self._provisional = pb.Usage()  # since the agent last gave its own total
+        self._calls = 0  # to the model, since then
         self._counted_earlier = pb.Usage()  # provisional figures that have moved to `_earlier`
         self._working_since: int | None = None
 
@@ -100,35 +101,36 @@ class Meter:
 
     def add(self, usage: pb.Usage, model: str) -> None:
         self._provisional = total(self._provisional, self._priced(usage, model))
+        self._calls += 1
         self._publish()
 
     def settle(self, usage: pb.Usage, model: str) -> None:
         before = total(self._settled, self._provisional)
-        final = self._priced(usage, model)
+        final = self._priced(usage, model, max(self._calls, 1))
         for name in _REPORTED:
             if final.HasField(name):  # type: ignore[arg-type]
                 setattr(final, name, max(0, getattr(final, name) - getattr(self._counted_earlier, name)))
         self._provisional.MergeFrom(final)
         self._settled = total(self._settled, self._provisional)
-        self._provisional, self._counted_earlier = pb.Usage(), pb.Usage()
+        self._provisional, self._counted_earlier, self._calls = pb.Usage(), pb.Usage(), 0
         if self._settled != before:
             self._publish()
 
     def forget_agent(self) -> None:
         """No total will come for what its process reported."""
         self._settled = total(self._settled, self._provisional)
-        self._provisional, self._counted_earlier = pb.Usage(), pb.Usage()
+        self._provisional, self._counted_earlier, self._calls = pb.Usage(), pb.Usage(), 0
 
     def _roll_over(self) -> None:
         self._earlier = self.session
         self._counted_earlier = total(self._counted_earlier, self._provisional)
         self._settled, self._provisional = pb.Usage(), pb.Usage()
 
-    def _priced(self, usage: pb.Usage, model: str) -> pb.Usage:
+    def _priced(self, usage: pb.Usage, model: str, calls: int = 1) -> pb.Usage:
         priced = total(usage)
         if self._prices.configured(model) or not usage.HasField("cost_usd"):
             counted = usage.HasField("input_tokens") or usage.HasField("output_tokens")
-            if counted and (cost := self._prices.cost(usage, model)) is not None:
+            if counted and (cost := self._prices.cost(usage, model, calls)) is not None:
                 priced.cost_usd = cost
         self.unpriced_model = None if priced.HasField("cost_usd") else model
         return priced
