@@ -1,16 +1,14 @@
 """Runs the examples in the pages about agents."""
 
 import os
-import re
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 from sandlot import v1 as pb
+from tests.support.manual import DOCS, blocks
 from tests.support.server import SUPPORT, install
 
-DOCS = Path(__file__).parents[2] / "docs"
 PARROT = f"""#!{sys.executable} -u
 import json, sys
 for line in sys.stdin:
@@ -18,10 +16,6 @@ for line in sys.stdin:
         print(json.dumps({{"word": word + "! "}}))
     print(json.dumps({{"done": True}}))
 """
-
-
-def blocks(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (DOCS / page).read_text())
 
 
 def program(path, text):
@@ -34,7 +28,7 @@ def test_each_control_works_as_shown(server, tmp_path):
     install("claude")
     install("codex")
     subprocess.run(
-        [sys.executable, "-c", "\n".join(blocks("controls.md", "python"))],
+        [sys.executable, "-c", "\n".join(blocks(DOCS / "controls.md", "python"))],
         env=server.env | {"SANDLOT_ADDRESS": server.address},
         cwd=tmp_path,
         check=True,
@@ -45,14 +39,14 @@ def test_each_control_works_as_shown(server, tmp_path):
 def test_an_acp_agent_is_added_by_the_config_file_alone(start_server, tmp_path):
     script = (SUPPORT / "acp_agent.py").read_text().replace(".acp-agent", ".my-agent")
     env = program(tmp_path / "my-agent", f"#!{sys.executable}\n{script}")
-    session = start_server(blocks("adding-an-agent.md", "toml")[0], env=env).session("mine")
+    session = start_server(blocks(DOCS / "adding-an-agent.md", "toml")[0], env=env).session("mine")
     assert session.ask("SAY hello") == "hello"
     assert session.fork().ask("RECALL") == "SAY hello"
 
 
 def test_an_adapter_is_added_by_its_entry_point(start_server, tmp_path):
-    [source] = blocks("adding-an-agent.md", "python")
-    [(group, points)] = tomllib.loads(blocks("adding-an-agent.md", "toml")[1])["project"][
+    [source] = blocks(DOCS / "adding-an-agent.md", "python")
+    [(group, points)] = tomllib.loads(blocks(DOCS / "adding-an-agent.md", "toml")[1])["project"][
         "entry-points"
     ].items()
     (tmp_path / "sandlot_parrot.py").write_text(source)
@@ -68,5 +62,5 @@ def test_an_adapter_is_added_by_its_entry_point(start_server, tmp_path):
 
 
 def test_the_example_of_an_agents_settings_is_accepted(start_server):
-    server = start_server(*blocks("agents.md", "toml"))
+    server = start_server(*blocks(DOCS / "agents.md", "toml"))
     assert server.stub.GetAgent(pb.GetAgentRequest(agent_id="claude")).version == ""

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.clients.scenario import AGENT, PROMPT, dropped_in_mid_turn
-from tests.docs.test_manual import blocks
+from tests.support.manual import blocks
 from tests.support.server import install
 
 pytestmark = pytest.mark.system

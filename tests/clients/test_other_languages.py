@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.docs.test_manual import ROOT, blocks
+from tests.support.manual import ROOT, blocks
 from tests.support.programs import find
 from tests.support.server import bare_environment
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from sandlot._retry import _PASSING_REASONS
-from tests.docs.test_manual import ROOT
+from tests.support.manual import ROOT
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import pytest
 
 from tests.clients import scenario
 from tests.gateway.certificates import self_signed
+from tests.support.manual import DOCS, blocks
 from tests.support.server import bare_environment, install
 
 ROOT = Path(__file__).parents[2]
@@ -34,7 +35,7 @@ def project(tmp_path_factory):
     (folder / "node_modules/zod").symlink_to(tools / "zod")
 
     shutil.copytree(Path(__file__).parent / "typescript", folder, dirs_exist_ok=True)
-    examples = re.findall(r"```ts\n(.*?)```", (ROOT / "docs/typescript.md").read_text(), re.DOTALL)
+    examples = blocks(DOCS / "typescript.md", "ts")
     (folder / "manual.ts").write_text("\n".join(examples))
     options = {"strict": True, "module": "nodenext", "target": "es2022", "skipLibCheck": True}
     options |= {"types": ["node"], "typeRoots": [str(tools / "@types")]}

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from tests.docs.test_manual import ROOT, blocks
 from tests.support.container_engine import require
+from tests.support.manual import ROOT, blocks
 from tests.support.server import install
 
 CLI, PYTHON, SANDBOXES = (ROOT / "docs" / name for name in ("cli.md", "python.md", "sandboxes.md"))

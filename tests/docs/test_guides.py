@@ -10,11 +10,9 @@ from google.protobuf.json_format import Parse
 from sandlot import v1 as pb
 from sandlot_server.models.scripted.directives import load_script
 from sandlot_server.sessions.permissions.policy import ALLOW, ASK, DENY, decide
-from tests.docs.test_manual import ROOT, blocks
 from tests.support.container_engine import require
+from tests.support.manual import DOCS, ROOT, blocks
 from tests.support.server import install
-
-DOCS = ROOT / "docs"
 
 
 def test_the_policy_is_accepted_and_applied(server):

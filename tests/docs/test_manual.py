@@ -2,20 +2,15 @@
 
 import re
 import tomllib
-from pathlib import Path
 
 import msgspec
 import pytest
 
 from sandlot_server.config import Config, Limits, load_config
 from tests.compatibility.surface import reasons, surface
+from tests.support.manual import ROOT, blocks
 
-ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def anchors(page):

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.docs.test_manual import ROOT, blocks
+from tests.support.manual import ROOT, blocks
 from tests.support.server import bare_environment, install
 
 MODELS, PROFILES, BUILTIN = (ROOT / "docs" / name for name in ("models.md", "profiles.md", "builtin.md"))

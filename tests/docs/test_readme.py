@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.docs.test_manual import ROOT, blocks
+from tests.support.manual import ROOT, blocks
 from tests.support.server import install
 
 README = ROOT / "README.md"

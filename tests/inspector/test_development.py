@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect
 
-from tests.docs.test_manual import ROOT, blocks
 from tests.inspector.page import said, send
+from tests.support.manual import ROOT, blocks
 from tests.support.programs import free_port
 from tests.support.server import bare_environment
 

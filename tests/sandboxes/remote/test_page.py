@@ -19,8 +19,8 @@ import pytest
 import sandlot
 from sandlot import _locations
 from sandlot_server.config.schema import SandboxesConfig
-from tests.docs.test_manual import ROOT, blocks
 from tests.support.hosted import kubernetes, places
+from tests.support.manual import ROOT, blocks
 from tests.support.server import FAKE, FAKE_AGENTS, bare_environment, until
 
 PAGE = ROOT / "docs/hosted-sandboxes.md"
