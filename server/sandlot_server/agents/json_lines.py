@@ -23,10 +23,14 @@ def parse(line: bytes) -> Json | Garbage:
         text = line.decode("utf-8-sig", "replace")
     # The slow way mends what a good message can hold: a stray byte, or half of a surrogate pair.
     try:
-        mended = json.dumps(json.loads(text), ensure_ascii=False, allow_nan=False)
-        return _decode(mended.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+        return _decode(mended(json.dumps(json.loads(text), ensure_ascii=False, allow_nan=False)))
     except (ValueError, RecursionError):
         return Garbage("not a JSON object", text)
+
+
+def mended(text: str) -> str:
+    """Joins the halves of surrogate pairs and replaces lone ones: JSON can carry them, and UTF-8 cannot."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 class LineReader:

@@ -23,8 +23,12 @@ class Request:
         return [message["content"] for message in self.messages[last:] if message["role"] == "tool"]
 
 
+class Pieces(list):
+    """Text that is streamed a piece at a time."""
+
+
 class Model(ThreadingHTTPServer):
-    """`reply` returns text, a list of (tool, arguments), or (status, message)."""
+    """`reply` returns text, `Pieces`, a list of (tool, arguments), or (status, message)."""
 
     def __init__(self, reply=None):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -51,6 +55,7 @@ class _Handler(BaseHTTPRequestHandler):
         reply = self.server.reply(request)
         if isinstance(reply, tuple):
             return self._send(reply[0], "application/json", json.dumps({"error": {"message": reply[1]}}))
+        *earlier, reply = reply if isinstance(reply, Pieces) else [reply]
         message = {"role": "assistant", "content": reply}
         if isinstance(reply, list):
             functions = ({"name": name, "arguments": json.dumps(arguments)} for name, arguments in reply)
@@ -70,11 +75,14 @@ class _Handler(BaseHTTPRequestHandler):
         }
         usage = {"prompt_tokens": 10, "completion_tokens": 1, "total_tokens": 11}
         kind = "chat.completion.chunk" if streams else "chat.completion"
-        whole = json.dumps(
-            {"id": "1", "object": kind, "created": 1, "model": "own", "choices": [choice], "usage": usage}
-        )
+        head = {"id": "1", "object": kind, "created": 1, "model": "own"}
+        whole = json.dumps(head | {"choices": [choice], "usage": usage})
         if streams:
-            return self._send(200, "text/event-stream", f"data: {whole}\n\ndata: [DONE]\n\n")
+            chunks = [
+                json.dumps(head | {"choices": [{"index": 0, "delta": {"content": each}}]}) for each in earlier
+            ]
+            events = "".join(f"data: {each}\n\n" for each in [*chunks, whole, "[DONE]"])
+            return self._send(200, "text/event-stream", events)
         return self._send(200, "application/json", whole)
 
     def _send(self, status, content_type, text):

@@ -21,7 +21,7 @@ from sandlot_server.agents.catalog import Catalog
 from sandlot_server.config import AgentConfig
 from sandlot_server.config.schema import LoopConfig
 from sandlot_server.errors import InvalidArgument
-from tests.agents.builtin.model import Model
+from tests.agents.builtin.model import Model, Pieces
 from tests.support.driver import ALLOW_ALL, select
 from tests.support.server import Server, until
 
@@ -110,6 +110,14 @@ def test_a_reply_that_was_stopped_is_not_a_completed_turn(model, session, monkey
     monkeypatch.setattr(model, "finish_reason", reason)
     result = session.run("Hello.")
     assert (result.outcome, result.text) == (outcome, "Half an")
+
+
+def test_halves_of_surrogate_pairs_are_joined_or_replaced(model, session):
+    model.reply = lambda _: Pieces(["a\ud83d", "\ude00 b\ud83d", " c\ude00 d\ud83d"])
+    assert session.ask("Hello.") == (whole := "a\U0001f600 b\ufffd c\ufffd d\ufffd")
+    model.reply = lambda _: "done"
+    assert session.ask("Go on.") == "done"
+    assert model.requests[-1].messages[-2]["content"] == whole
 
 
 def test_a_stream_that_broke_off_is_a_failure_worth_retrying():

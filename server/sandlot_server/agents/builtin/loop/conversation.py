@@ -29,6 +29,7 @@ from sandlot_server.agents.builtin.loop.reporting import Reporter, Retries, outc
 from sandlot_server.agents.builtin.loop.tools import MAX_FILE_BYTES, Tools, shortened
 from sandlot_server.agents.builtin.protocol import HISTORY, Start
 from sandlot_server.agents.contract import Ending, Json
+from sandlot_server.agents.json_lines import mended
 
 _SUMMARY_TOKENS = 4000
 _SUMMARY_REQUEST = """\
@@ -154,6 +155,7 @@ class Conversation:
                     event_stream_handler=self._reporter.show,
                 )
             finally:
+                history.mend(messages[-1:])  # a reply that was cut short passes no hook
                 self._messages = m.repair_messages(messages) if messages else self._messages
         require_whole(result.response)
         return result.output or ""
@@ -181,4 +183,4 @@ class Conversation:
             self._link.notice(pb.Notice.WARNING, message)
             return ""
         self._reporter.count(response)
-        return response.text or ""
+        return mended(response.text or "")

@@ -7,6 +7,7 @@ from pydantic_ai import messages as m
 
 from sandlot import v1 as pb
 from sandlot_server.agents.builtin.loop.link import Link, Refused
+from sandlot_server.agents.json_lines import mended
 
 _MAX_BYTES = 40 << 20  # as base64, it must fit a line
 _CHARS_PER_TOKEN = 4
@@ -36,6 +37,16 @@ async def save(link: Link, path: str, messages: Sequence[m.ModelMessage]) -> Non
         await link.sandbox("write", path=path, data=data)
     except Refused as error:
         link.notice(pb.Notice.WARNING, f"The agent's history could not be saved. {error}")
+
+
+def mend(messages: Sequence[m.ModelMessage]) -> None:
+    """Makes what the model said fit to be saved and sent again."""
+    for part in (part for message in messages for part in message.parts):
+        match part:
+            case m.TextPart() | m.ThinkingPart():
+                part.content = mended(part.content)
+            case m.ToolCallPart(args=str(arguments)):
+                part.args = mended(arguments)
 
 
 def tokens(messages: Sequence[m.ModelMessage]) -> int:

@@ -10,8 +10,10 @@ from pydantic_ai.capabilities import AbstractCapability, RetryOnModelErrors
 from pydantic_ai.models import ModelRequestContext
 
 from sandlot import v1 as pb
+from sandlot_server.agents.builtin.loop import history
 from sandlot_server.agents.builtin.loop.link import Link, Refused
 from sandlot_server.agents.contract import Ending
+from sandlot_server.agents.json_lines import mended
 from sandlot_server.agents.mapping import provider_error
 
 
@@ -21,13 +23,19 @@ class Reporter(AbstractCapability[None]):
 
     async def show(self, _: RunContext[None], events: AsyncIterable[m.AgentStreamEvent]) -> None:
         keys: dict[int, str] = {}
+        halves: dict[int, str] = {}  # of surrogate pairs, whose other half may come next
 
         def add(index: int, kind: str, text: str | None) -> None:
-            if text and index not in keys:
+            if not text:
+                return
+            if index not in keys:
                 keys[index] = self.link.new_key()
                 self.link.send("item", key=keys[index], item={kind: {}}, done=False)
+            text = halves.pop(index, "") + text
+            if "\ud800" <= text[-1] <= "\udbff":
+                text, halves[index] = text[:-1], text[-1]
             if text:
-                self.link.send("delta", key=keys[index], text=text)
+                self.link.send("delta", key=keys[index], text=mended(text))
 
         async for event in events:
             match event:
@@ -40,6 +48,8 @@ class Reporter(AbstractCapability[None]):
                 case m.PartDeltaEvent(delta=m.ThinkingPartDelta(content_delta=thought)):
                     add(event.index, "reasoning", thought)
                 case m.PartEndEvent() if event.index in keys:
+                    if half := halves.pop(event.index, ""):
+                        self.link.send("delta", key=keys[event.index], text=mended(half))
                     self.link.item(keys.pop(event.index), pb.Item(), done=True)
 
     def count(self, response: m.ModelResponse) -> None:
@@ -55,6 +65,7 @@ class Reporter(AbstractCapability[None]):
         self, ctx: RunContext[None], *, request_context: ModelRequestContext, response: m.ModelResponse
     ) -> m.ModelResponse:
         self.count(response)
+        history.mend([response])
         return response
 
     async def on_tool_execute_error(self, ctx: RunContext[None], *, error: Exception, **_: Any) -> Any:
