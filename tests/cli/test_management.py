@@ -79,6 +79,13 @@ def test_sessions_are_forked_exported_imported_and_rewound(cli, environ, start_s
     assert cli("sessions", "import", "../archive", "--id", "moved").out == "moved\n"
     for copy in (fork, "moved"):
         assert "apple" in server.driver(copy).ask("RECALL")
+    environ["DEPLOY_KEY"] = "a-secret-of-the-import"
+    cli("sessions", "import", "../archive", "--id", "keyed", "--secret", "DEPLOY_KEY", "--sandbox", "host")
+    assert json.loads(cli("sessions", "show", "keyed", "--json").out)["secretNames"] == ["DEPLOY_KEY"]
+    assert (
+        "Did you mean docker?" in cli("sessions", "import", "../archive", "--sandbox", "dokker", code=1).err
+    )
+    assert "name the provider" in cli("sessions", "import", "../archive", "--cpus", "1", code=2).err
     assert "touch apple" in cli("sessions", "export", session.id, "--format", "markdown").out
     undo = cli("sessions", "rewind", session.id).out.partition("sandlot ")[2].split()
     assert not (work / "apple").exists()

@@ -21,6 +21,9 @@ def _text(metavar: str, help: str, *names: str) -> Any:
     return Option(*names, metavar=metavar, help=help, show_default=False)
 
 
+SecretNames = Annotated[list[str] | None, _text("NAME", "Pass on this variable of yours, as a secret.")]
+
+
 @dataclass(frozen=True)
 class SessionOptions:
     agent: Annotated[str | None, _text("NAME", "An id from `sandlot agents list`.", "--agent", "-a")] = None
@@ -50,7 +53,7 @@ class SessionOptions:
         None
     )
     env: Annotated[list[str] | None, _text("NAME=VALUE", "A variable for the agent.")] = None
-    secret: Annotated[list[str] | None, _text("NAME", "Pass on this variable of yours, as a secret.")] = None
+    secret: SecretNames = None
     label: Annotated[list[str] | None, _text("KEY=VALUE", "A label for the session.")] = None
     retries: Annotated[int | None, Option(metavar="N", min=0, max=20, help="Try a failed turn again.")] = None
     fallback: Annotated[list[str] | None, _text("AGENT[:MODEL]|:MODEL", "Who takes over after that.")] = None
@@ -72,7 +75,7 @@ class SessionOptions:
             "tools": extensions.read_tools(self.tools) if self.tools else None,
             "delegation": self._delegation(current.delegation),
             "env": pairs(self.env, "--env") or None,
-            "secrets": {name: _secret(name) for name in self.secret or ()} or None,
+            "secrets": read_secrets(self.secret) or None,
             "labels": pairs(self.label, "--label") or None,
         }
         return {name: value for name, value in given.items() if value is not None}
@@ -154,6 +157,10 @@ def _rule(text: str, action: str) -> pb.PermissionRule:
         raise BadParameter(f"{text!r} has no pattern. Write {kind}:PATTERN.", param_hint=f"--{action}")
     fields: dict[str, Any] = {_PATTERN_FIELDS.get(kind, "tool"): pattern.strip(), "action": action.upper()}
     return pb.PermissionRule(category=_CATEGORIES.get(kind, pb.ToolCall.CATEGORY_UNSPECIFIED), **fields)
+
+
+def read_secrets(names: list[str] | None) -> dict[str, str]:
+    return {name: _secret(name) for name in names or ()}
 
 
 def _secret(name: str) -> str:

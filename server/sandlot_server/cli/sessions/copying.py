@@ -7,9 +7,11 @@ from typing import Annotated, Literal
 
 from typer import Argument, BadParameter, Option
 
+from sandlot_server.cli.isolation import SandboxOptions
 from sandlot_server.cli.options import Server, not_empty, with_groups
 from sandlot_server.cli.screen import Screen
 from sandlot_server.cli.sessions.finding import SessionId, opened
+from sandlot_server.cli.settings import SecretNames, read_secrets
 
 NewId = Annotated[str | None, Option("--id", metavar="ID", help="The new session's id.")]
 
@@ -64,9 +66,27 @@ def import_session(
     new_id: NewId = None,
     cwd: Annotated[Path | None, Option(metavar="DIR", help="Its workspace. [default: a new folder]")] = None,
     endpoint: Annotated[str, Option(metavar="NAME", help="Instead of the one in the archive.")] = "",
+    secret: SecretNames = None,
+    sandbox: Annotated[
+        str | None,
+        Option(
+            metavar="PROVIDER", callback=not_empty, help="Instead of the archive's, and all its settings."
+        ),
+    ] = None,
+    isolation: SandboxOptions,
     server: Server,
 ) -> None:
     """Make a session from an archive, and print its id."""
+    if isolation.fields() and not sandbox:
+        raise BadParameter(
+            "name the provider too: these options replace the archive's whole sandbox.",
+            param_hint="--sandbox",
+        )
+    settings = {"provider": sandbox, **isolation.fields()} if sandbox else None
+    secrets = read_secrets(secret)
     source = sys.stdin.buffer.read() if archive == "-" else archive
     with server.connect() as client:
-        print(client.import_session(source, id=new_id, cwd=cwd, endpoint=endpoint).id)
+        session = client.import_session(
+            source, id=new_id, cwd=cwd, endpoint=endpoint, sandbox=settings, secrets=secrets
+        )
+        print(session.id)
