@@ -1,4 +1,5 @@
 import functools
+import signal
 from contextlib import ExitStack, closing
 
 import pytest
@@ -13,6 +14,9 @@ from tests.support.server import Server, scripted_model  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+# A shell starts a background job with SIGINT ignored, which the programs that tests interrupt would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
