@@ -119,5 +119,7 @@ def test_failures_lose_and_double_nothing(cluster, postgres, tmp_path):
         ran = [int(line) for line in each.file.read_text().split()]
         assert len(ran) == len(set(ran)) and set(each.completed) <= set(ran)
         assert all(f"PERMIT echo {number} >>" in memory for number in each.completed)
-        assert select(log, "notice") == []
+        notices = select(log, "notice")  # that the agent does not remember a turn that was cut
+        assert all("does not remember" in notice.message for notice in notices)
+        assert len(notices) <= len(each.turns) - len(each.completed)
     assert any(turn.error.kind for each in callers for turn in each.turns)
