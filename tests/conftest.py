@@ -1,3 +1,4 @@
+import asyncio
 import functools
 import signal
 from contextlib import ExitStack, closing
@@ -36,6 +37,22 @@ def stand_ins():
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture
+async def grpc_loop():
+    """For tests that use grpc.aio, which reports here the late answers to an earlier test's closed loop."""
+    loop = asyncio.get_running_loop()
+    report = loop.get_exception_handler()
+
+    def report_others(loop, context):
+        late = str(context.get("exception")) == "Event loop is closed"
+        if not (late and "PollerCompletionQueue" in context["message"]):
+            report(loop, context)
+
+    loop.set_exception_handler(report_others)
+    yield
+    loop.set_exception_handler(report)
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import pytest
 import sandlot
 from sandlot import aio
 from sandlot import v1 as pb
+from tests.support.processes import has_ended
 from tests.support.sandboxes import Sleepers
 from tests.support.server import FAKE_AGENTS, bare_environment, until
 
@@ -75,6 +75,7 @@ def private(tmp_path):
 
 
 @pytest.mark.anyio
+@pytest.mark.usefixtures("grpc_loop")
 async def test_cancelling_a_call_with_anyio_ends_it_and_nothing_else(server):
     sleepers = Sleepers()
     async with aio.connect(server.address, token=server.token) as client:
@@ -140,5 +141,4 @@ def test_an_embedded_server_dies_with_its_program_and_leaves_no_files(private, t
         assert folder.exists()
         parent.kill()
     until(lambda: not folder.exists())
-    with suppress(psutil.NoSuchProcess):
-        until(lambda: server.status() == psutil.STATUS_ZOMBIE)
+    until(lambda: has_ended(server))

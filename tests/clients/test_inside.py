@@ -13,6 +13,7 @@ import sandlot
 import sandlot.aio
 from sandlot import _locations
 from tests.support.hosted import places
+from tests.support.processes import has_ended, naming
 from tests.support.server import FAKE, FAKE_AGENTS, bare_environment, until
 
 SANDLOT = str(Path(sys.executable).with_name("sandlot"))
@@ -28,7 +29,7 @@ def inner(tmp_path):
     with contextlib.suppress(FileNotFoundError, psutil.NoSuchProcess):
         server = psutil.Process(json.loads((tmp_path / "data" / _locations.READY_FILE).read_text())["pid"])
         server.terminate()
-        until(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
+        until(lambda: has_ended(server))
 
 
 def test_through_the_e2b_sdk_a_server_starts_and_a_broken_stream_loses_nothing(inner, stand_ins):
@@ -49,14 +50,13 @@ def test_through_the_e2b_sdk_a_server_starts_and_a_broken_stream_loses_nothing(i
 
 
 @pytest.mark.anyio
+@pytest.mark.usefixtures("grpc_loop")
 async def test_through_a_command_the_server_outlives_its_client(inner):
     async with sandlot.aio.inside(inner) as client:
         session = await client.create_session(agent=FAKE)
     async with sandlot.aio.inside(inner) as client:
         assert [each.id async for each in client.sessions()] == [session.id]
-    until(
-        lambda: not [child for child in psutil.Process().children() if SANDLOT in " ".join(child.cmdline())]
-    )
+    until(lambda: not naming(SANDLOT))
 
 
 def test_a_sandbox_that_cannot_serve_says_why(inner, tmp_path):

@@ -15,6 +15,7 @@ from hypothesis.stateful import run_state_machine_as_test as run_machine
 from sandlot import v1 as pb
 from tests.faults.ledger import PROMPTS, Ledger
 from tests.support.driver import select
+from tests.support.processes import naming
 
 # Choices are numbers, so that what is drawn does not depend on how the server's races turn out.
 NUMBER = st.integers(0, 11)
@@ -80,10 +81,9 @@ class Sessions(RuleBasedStateMachine):
 
     @rule()
     def kill_agents(self):
-        for process in psutil.Process(self.server.process.pid).children(recursive=True):
+        for process in naming("acp_agent.py", self.server.process.pid):
             with suppress(psutil.Error):
-                if any(word.endswith("acp_agent.py") for word in process.cmdline()):
-                    process.kill()
+                process.kill()
 
     @precondition(lambda self: self.restarts < 1)  # they cost the most
     @rule(number=st.sampled_from([signal.SIGKILL, signal.SIGTERM]))

@@ -5,6 +5,7 @@ import signal
 import psutil
 import pytest
 
+from tests.support.processes import has_ended
 from tests.support.server import until
 
 
@@ -15,13 +16,7 @@ def start_tree(session, then):
 
 
 def alive(processes):
-    def is_alive(process):
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return list(filter(is_alive, processes))
+    return [process for process in processes if not has_ended(process)]
 
 
 @pytest.mark.parametrize("then", ["HANG", "DEAF"])

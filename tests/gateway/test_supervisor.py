@@ -5,7 +5,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -20,6 +19,8 @@ from sandlot_server.config.address import Address
 from sandlot_server.errors import SandlotError
 from sandlot_server.gateway.supervisor import find_envoy, run_gateway
 from tests.gateway import upstream
+from tests.support.processes import descendants, has_ended, naming
+from tests.support.server import until
 
 HOLD_GATEWAY = """
 import sys
@@ -38,20 +39,8 @@ def short_dir():
 
 def processes_of(run_dir):
     """The shell that holds Envoy, and Envoy."""
-    wanted, found = str(Path(run_dir) / "envoy.json"), []
-    for child in psutil.Process().children(recursive=True):
-        try:
-            found += [child] if wanted in child.cmdline() else []
-        except psutil.Error:
-            continue
+    found = naming(str(Path(run_dir) / "envoy.json"))
     return sorted(found, key=lambda process: process.name() == "envoy")
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def is_healthy(front):
@@ -59,13 +48,6 @@ def is_healthy(front):
         return front.http.get("/healthz").is_success
     except httpx.TransportError:
         return False
-
-
-def has_ended(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def failure(listen="127.0.0.1:0", config=None):
@@ -88,7 +70,7 @@ def test_envoy_gets_no_variables_listens_once_and_ends_with_the_gateway(front, m
 def test_a_dead_envoy_comes_back_on_the_same_port(front):
     _, envoy = processes_of(front.run_dir)
     envoy.kill()
-    eventually(lambda: has_ended(envoy) and is_healthy(front))
+    until(lambda: has_ended(envoy) and is_healthy(front))
     assert len(processes_of(front.run_dir)) == 2
 
 
@@ -103,7 +85,7 @@ def test_envoy_does_not_outlive_a_killed_server(short_dir, pytestconfig):
     ) as server:
         shell, envoy = processes_of(server.stdout.readline().strip())
         server.kill()
-    eventually(lambda: has_ended(shell) and has_ended(envoy))
+    until(lambda: has_ended(shell) and has_ended(envoy))
 
 
 def test_a_failure_in_the_server_passes_through_unwrapped(tmp_path):
@@ -185,8 +167,8 @@ def test_without_envoy_the_log_says_how_to_get_it(tmp_path, monkeypatch):
 def test_a_killed_server_leaves_no_folder_however_long_its_tmpdir(start_server, tmp_path):
     (deep := tmp_path / ("x" * 100)).mkdir()
     server = start_server(http=True, env={"TMPDIR": str(deep)})
-    words = [word for child in psutil.Process(server.process.pid).children() for word in child.cmdline()]
+    words = {word for words in descendants(server.process.pid).values() for word in words}
     [config] = [Path(word) for word in words if word.endswith("envoy.json")]
     assert config.exists()
     server.stop(signal.SIGKILL)
-    eventually(lambda: not config.parent.exists())
+    until(lambda: not config.parent.exists())

@@ -11,6 +11,7 @@ from tests.support.box import Box
 from tests.support.cluster import PORTABLE, is_serving
 from tests.support.driver import refused, select
 from tests.support.hosted import places
+from tests.support.processes import has_ended
 from tests.support.server import until
 
 pytestmark = pytest.mark.system
@@ -22,13 +23,6 @@ def hanging(session):
     turn = session.start("SAY waiting.\nHANG")
     session.wait_for("item_delta", turn=turn)
     return turn, agent
-
-
-def has_ended(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def notices(session):

@@ -9,6 +9,7 @@ import pytest
 
 from sandlot import v1 as pb
 from sandlot_server.sandboxes.local.strays import MARK_VARIABLE
+from tests.support.processes import has_ended
 from tests.support.sandboxes import Sleepers, read_until, run, shell, until, workspaces_in
 
 pytestmark = pytest.mark.anyio
@@ -61,7 +62,7 @@ async def test_the_keeper_program_is_started_again_if_it_dies(sandbox):
     async with aclosing(process):
         program = keeper.parent()
         program.kill()
-        await until(lambda: program.status() == psutil.STATUS_ZOMBIE)
+        await until(lambda: has_ended(program))
         assert (await run(sandbox, "echo again")).stdout == "again\n"
         await process.stdin.send(b"unharmed")
         await read_until(process.stdout, b"unharmed")

@@ -11,6 +11,7 @@ import pytest
 from sandlot import v1 as pb
 from sandlot_server.models.scripted import INPUT_TOKENS
 from tests.support.driver import ALLOW_ALL, refused
+from tests.support.processes import has_ended
 from tests.support.server import Server, install, until
 from tests.tools.mcp_client import Agent
 
@@ -99,13 +100,6 @@ def hanging_child(parent):
     call = delegate(parent, "worker: CHILD\nHANG")
     [child] = until(parent.children)
     return call, child, psutil.Process(int(child.wait_for("item_delta").text.split()[1]))
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize(
@@ -264,7 +258,7 @@ def test_a_cancel_reaches_the_child_before_the_parents_turn_ends(server):
     assert parent.session.finish(parent.turn).outcome == "CANCELLED"
     assert child.call("GetTurn", turn_id="task").stop_reason == pb.Turn.CANCELLED
     assert child.get().state == pb.Session.SUSPENDED
-    assert is_gone(process)
+    assert has_ended(process)
 
 
 def test_the_parent_goes_on_when_its_child_is_deleted(server):
@@ -272,7 +266,7 @@ def test_the_parent_goes_on_when_its_child_is_deleted(server):
     call, child, process = hanging_child(parent)
     child.call("DeleteSession")
     assert reports(call)[0]["outcome"] in ("CANCELLED", "FAILED")
-    assert is_gone(process)
+    assert has_ended(process)
     assert outcomes(delegate(parent, "worker: SAY next")) == [("COMPLETED", "next")]
 
 
@@ -289,7 +283,7 @@ def test_a_waiting_parent_does_not_stall_and_a_restart_leaves_no_child_running(s
         assert parent.session.finish(parent.turn).outcome == "FAILED SERVER_RESTART"
         assert child.wait_for_state("SUSPENDED")
         assert child.call("GetTurn", turn_id="task").state == pb.Turn.ENDED
-        until(lambda process=process: is_gone(process))
+        until(lambda process=process: has_ended(process))
 
 
 def test_nothing_is_delegated_in_plan_mode_or_between_turns(server):

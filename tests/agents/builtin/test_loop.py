@@ -8,7 +8,6 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-import psutil
 import pytest
 from mcp_types import CallToolResult
 from pydantic_ai.exceptions import ModelAPIError
@@ -23,6 +22,7 @@ from sandlot_server.config.schema import LoopConfig
 from sandlot_server.errors import InvalidArgument
 from tests.agents.builtin.model import Model, Pieces
 from tests.support.driver import ALLOW_ALL, select
+from tests.support.processes import has_ended, naming
 from tests.support.server import Server, until
 
 pytestmark = pytest.mark.xdist_group("builtin-loop")
@@ -315,7 +315,7 @@ def test_the_history_goes_on_across_providers_and_a_crash_of_the_server(start_se
     session.wait_for("item_delta", turn=session.start("RUN echo cut short\nHANG"))
     [loop] = loops_of(server)
     server.restart()
-    until(lambda: not loop.is_running() or loop.status() == psutil.STATUS_ZOMBIE)
+    until(lambda: has_ended(loop))
     memory = session.ask("RECALL")
     assert [word for word in (*apis, "cut short") if word not in memory] == []
     assert "sandlot-handover" not in memory
@@ -323,8 +323,7 @@ def test_the_history_goes_on_across_providers_and_a_crash_of_the_server(start_se
 
 
 def loops_of(server):
-    found = psutil.Process(server.process.pid).children(recursive=True)
-    return [each for each in found if each.cmdline()[-1:] == ["sandlot_server.agents.builtin.loop"]]
+    return naming("sandlot_server.agents.builtin.loop", server.process.pid)
 
 
 def test_the_loop_and_its_commands_each_get_only_their_own_variables(model, server, session):

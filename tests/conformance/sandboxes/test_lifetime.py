@@ -11,6 +11,7 @@ import pytest
 
 from sandlot import v1 as pb
 from sandlot_server.errors import FailedPrecondition, NotFound
+from tests.support.processes import has_ended
 from tests.support.sandboxes import Sleepers, drain, run, shell, until, workspaces_in
 
 pytestmark = pytest.mark.anyio
@@ -91,17 +92,10 @@ async def test_nothing_outlives_a_killed_server_and_the_next_finds_the_sandbox(p
             children = psutil.Process(server.pid).children(recursive=True)
         finally:
             server.kill()
-    await until(lambda: not any(running(child) for child in children))  # these need no restart
+    await until(lambda: all(map(has_ended, children)))  # these need no restart
     async with workspaces_in(data_dir, place.environ, **place.config) as workspaces:
         assert sleepers.alive() == []
         assert (await run(await workspaces.open("box"), "cat a")).stdout == "kept\n"
-
-
-def running(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 async def test_a_service_is_exposed_inside_and_a_port_inside_is_dialled(sandbox):

@@ -21,6 +21,7 @@ from sandlot import _locations
 from sandlot_server.config.schema import SandboxesConfig
 from tests.support.hosted import kubernetes, places
 from tests.support.manual import ROOT, blocks
+from tests.support.processes import has_ended
 from tests.support.server import FAKE, FAKE_AGENTS, bare_environment, until
 
 PAGE = ROOT / "docs/hosted-sandboxes.md"
@@ -80,7 +81,7 @@ def image(cloud, tmp_path, monkeypatch):
     with contextlib.suppress(FileNotFoundError, psutil.NoSuchProcess):
         server = psutil.Process(json.loads((tmp_path / "data" / _locations.READY_FILE).read_text())["pid"])
         server.terminate()
-        until(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
+        until(lambda: has_ended(server))
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from aiohttp import web
 from anyio.from_thread import start_blocking_portal
 
 from sandlot_server.sandboxes.local.paths import remove_folder
+from tests.support.processes import has_ended
 
 KEY = "key-of-the-stand-in"
 
@@ -67,16 +68,9 @@ class Command:
         for process in doomed:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        while any(map(_is_alive, doomed)):
+        while not all(map(has_ended, doomed)):
             await asyncio.sleep(0.005)
         self.process.stdin.close()
-
-
-def _is_alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
 
 
 @dataclass
