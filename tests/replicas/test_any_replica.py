@@ -109,6 +109,15 @@ def test_one_create_sent_to_all_at_once_makes_one_session(trio):
     assert [trio.replicas[0].driver(name).ask("SAY one") for name in "abcde"] == ["one"] * 5
 
 
+def test_a_replica_that_loses_a_create_clears_up_and_answers_like_the_winner(trio):
+    stub = trio.replicas[0].stub
+    with ThreadPoolExecutor(3) as threads:
+        for name in map(str, range(200)):  # an agent that starts too early spoils one in a hundred
+            list(threads.map(lambda server: server.session(id=name), trio.replicas))  # noqa: B023
+            stub.DeleteSession(pb.DeleteSessionRequest(session_id=name))
+    assert not stub.ListSandboxes(pb.ListSandboxesRequest()).sandboxes
+
+
 def test_a_session_is_carried_over_from_sqlite(trio, start_server):
     source = start_server(AGENTS).session(PORTABLE)
     source.ask("SAY walnut")

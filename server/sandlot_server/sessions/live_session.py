@@ -55,6 +55,8 @@ class LiveSession:
     async def _serve(self, tasks: TaskGroup) -> None:
         state, agent = self.state, self.agent
         sandbox_in_use = False
+        # A new session can still lose its id to another replica, and then its sandbox is removed at once.
+        await state.log.committed()
         while True:
             if self._halting:
                 state.queue.clear()
