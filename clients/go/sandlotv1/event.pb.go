@@ -42,7 +42,7 @@ const (
 	Notice_CONTEXT_LOST Notice_Kind = 5
 	// The agent was swapped. The new one is handed the conversation as text, which is not native memory.
 	Notice_HANDOVER Notice_Kind = 6
-	// An MCP server did not start, so its tools are missing.
+	// An MCP server did not start, or stopped. The message names it and the cause.
 	Notice_MCP_SERVER_FAILED Notice_Kind = 7
 	// The sandbox's proxy refused a host that is not on its allow-list.
 	Notice_NETWORK_DENIED Notice_Kind = 8

@@ -48,6 +48,9 @@ class SessionOptions:
     mcp: Annotated[list[str] | None, _text("NAME=COMMAND|URL", "An MCP server.")] = None
     mcp_config: Annotated[Path | None, _text("FILE", "A JSON file with `mcpServers`.")] = None
     skill: Annotated[list[Path] | None, _text("DIR", "A folder with a SKILL.md.")] = None
+    trust_workspace: Annotated[
+        bool | None, Option(help="Load the repository's MCP servers, skills, hooks, commands and sub-agents.")
+    ] = None
     tools: Annotated[Path | None, _text("FILE", "A JSON list of tools that you answer yourself.")] = None
     delegate: Annotated[list[str] | None, _text("PROFILE", "Let the agent hand tasks to this profile.")] = (
         None
@@ -72,6 +75,7 @@ class SessionOptions:
             "retry_policy": self._retry_policy(current.retry_policy),
             "mcp_servers": servers if servers or self.mcp_config else None,
             "skills": [extensions.read_skill(folder) for folder in self.skill or ()] or None,
+            "trust_workspace": self.trust_workspace,
             "tools": extensions.read_tools(self.tools) if self.tools else None,
             "delegation": self._delegation(current.delegation),
             "env": pairs(self.env, "--env") or None,

@@ -249,7 +249,7 @@ class Notice(_message.Message):
         HANDOVER: Notice._Kind.ValueType  # 6
         """The agent was swapped. The new one is handed the conversation as text, which is not native memory."""
         MCP_SERVER_FAILED: Notice._Kind.ValueType  # 7
-        """An MCP server did not start, so its tools are missing."""
+        """An MCP server did not start, or stopped. The message names it and the cause."""
         NETWORK_DENIED: Notice._Kind.ValueType  # 8
         """The sandbox's proxy refused a host that is not on its allow-list."""
         OUT_OF_MEMORY: Notice._Kind.ValueType  # 9
@@ -283,7 +283,7 @@ class Notice(_message.Message):
     HANDOVER: Notice.Kind.ValueType  # 6
     """The agent was swapped. The new one is handed the conversation as text, which is not native memory."""
     MCP_SERVER_FAILED: Notice.Kind.ValueType  # 7
-    """An MCP server did not start, so its tools are missing."""
+    """An MCP server did not start, or stopped. The message names it and the cause."""
     NETWORK_DENIED: Notice.Kind.ValueType  # 8
     """The sandbox's proxy refused a host that is not on its allow-list."""
     OUT_OF_MEMORY: Notice.Kind.ValueType  # 9

@@ -178,6 +178,7 @@ class Session(_message.Message):
     CHECK_FIELD_NUMBER: _builtins.int
     TOOLS_FIELD_NUMBER: _builtins.int
     DELEGATION_FIELD_NUMBER: _builtins.int
+    TRUST_WORKSPACE_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     LAST_SEQUENCE_FIELD_NUMBER: _builtins.int
@@ -220,6 +221,10 @@ class Session(_message.Message):
     """Keep the agent's native messages, in `Event.raw_json`. Deltas are then not merged."""
     profile: _builtins.str
     """A name from ListProfiles. It supplies the settings that are unset here, `agent` included."""
+    trust_workspace: _builtins.bool
+    """Lets the agent load the repository's own MCP servers, skills, hooks, commands and sub-agents, which can
+    run programs without asking. The repository's instructions, such as AGENTS.md, reach it either way.
+    """
     state: Global___Session.State.ValueType
     """What it is doing."""
     last_sequence: _builtins.int
@@ -258,7 +263,7 @@ class Session(_message.Message):
 
     @_builtins.property
     def mcp_servers(self) -> _containers.RepeatedCompositeFieldContainer[Global___McpServer]:
-        """MCP servers whose tools the agent gets. One that fails to start is reported in a notice."""
+        """MCP servers whose tools the agent gets. One that fails to start, or stops, is reported in a notice."""
 
     @_builtins.property
     def skills(self) -> _containers.RepeatedCompositeFieldContainer[Global___Skill]:
@@ -342,6 +347,7 @@ class Session(_message.Message):
         check: _strategy_pb2.Check | None = ...,
         tools: _abc.Iterable[_tool_pb2.Tool] | None = ...,
         delegation: _delegation_pb2.Delegation | None = ...,
+        trust_workspace: _builtins.bool = ...,
         state: Global___Session.State.ValueType = ...,
         error: _turn_pb2.TurnError | None = ...,
         last_sequence: _builtins.int = ...,
@@ -357,7 +363,7 @@ class Session(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "check", b"check", "create_time", b"create_time", "delegation", b"delegation", "error", b"error", "own_choice", b"own_choice", "permission_policy", b"permission_policy", "retry_policy", b"retry_policy", "sandbox", b"sandbox", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "budget", b"budget", "check", b"check", "checkpoints_off", b"checkpoints_off", "create_time", b"create_time", "cwd", b"cwd", "delegation", b"delegation", "effort", b"effort", "endpoint", b"endpoint", "env", b"env", "error", b"error", "forked_from", b"forked_from", "id", b"id", "include_raw", b"include_raw", "inherited_policies", b"inherited_policies", "labels", b"labels", "last_sequence", b"last_sequence", "mcp_servers", b"mcp_servers", "mode", b"mode", "model", b"model", "own_choice", b"own_choice", "parent_session_id", b"parent_session_id", "permission_policy", b"permission_policy", "profile", b"profile", "retry_policy", b"retry_policy", "sandbox", b"sandbox", "sandbox_id", b"sandbox_id", "secret_names", b"secret_names", "secrets", b"secrets", "skills", b"skills", "state", b"state", "system_prompt", b"system_prompt", "tools", b"tools", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "budget", b"budget", "check", b"check", "checkpoints_off", b"checkpoints_off", "create_time", b"create_time", "cwd", b"cwd", "delegation", b"delegation", "effort", b"effort", "endpoint", b"endpoint", "env", b"env", "error", b"error", "forked_from", b"forked_from", "id", b"id", "include_raw", b"include_raw", "inherited_policies", b"inherited_policies", "labels", b"labels", "last_sequence", b"last_sequence", "mcp_servers", b"mcp_servers", "mode", b"mode", "model", b"model", "own_choice", b"own_choice", "parent_session_id", b"parent_session_id", "permission_policy", b"permission_policy", "profile", b"profile", "retry_policy", b"retry_policy", "sandbox", b"sandbox", "sandbox_id", b"sandbox_id", "secret_names", b"secret_names", "secrets", b"secrets", "skills", b"skills", "state", b"state", "system_prompt", b"system_prompt", "tools", b"tools", "trust_workspace", b"trust_workspace", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

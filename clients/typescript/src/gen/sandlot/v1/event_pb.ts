@@ -421,7 +421,7 @@ export enum Notice_Kind {
   HANDOVER = 6,
 
   /**
-   * An MCP server did not start, so its tools are missing.
+   * An MCP server did not start, or stopped. The message names it and the cause.
    *
    * @generated from enum value: MCP_SERVER_FAILED = 7;
    */
