@@ -24,7 +24,7 @@ const (
 )
 
 // A bearer token with fewer rights than the server's main one, to hand to a browser or another service.
-// The server does not store it. It works until it expires or the main token changes.
+// The server does not store it. It works until it expires, its session is deleted or the main token changes.
 type Token struct {
 	state         protoimpl.MessageState
 	sizeCache     protoimpl.SizeCache

@@ -186,6 +186,7 @@ class Session(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     UPDATE_TIME_FIELD_NUMBER: _builtins.int
     SECRET_NAMES_FIELD_NUMBER: _builtins.int
+    LEFT_OUT_FIELD_NUMBER: _builtins.int
     FORKED_FROM_FIELD_NUMBER: _builtins.int
     CHECKPOINTS_OFF_FIELD_NUMBER: _builtins.int
     OWN_CHOICE_FIELD_NUMBER: _builtins.int
@@ -310,6 +311,12 @@ class Session(_message.Message):
         """The names of its secrets."""
 
     @_builtins.property
+    def left_out(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What its import left out of the archive for want of `trust_settings`: settings, by their names here, and
+        files, as `workspace/PATH` or `home/PATH`.
+        """
+
+    @_builtins.property
     def own_choice(self) -> _strategy_pb2.AgentChoice:
         """Set while `agent`, `model` and the like show a route or a fallback: the session's own, from which the
         next turn starts again.
@@ -355,6 +362,7 @@ class Session(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         update_time: _timestamp_pb2.Timestamp | None = ...,
         secret_names: _abc.Iterable[_builtins.str] | None = ...,
+        left_out: _abc.Iterable[_builtins.str] | None = ...,
         forked_from: _builtins.str = ...,
         checkpoints_off: _builtins.str = ...,
         own_choice: _strategy_pb2.AgentChoice | None = ...,
@@ -363,7 +371,7 @@ class Session(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "check", b"check", "create_time", b"create_time", "delegation", b"delegation", "error", b"error", "own_choice", b"own_choice", "permission_policy", b"permission_policy", "retry_policy", b"retry_policy", "sandbox", b"sandbox", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "budget", b"budget", "check", b"check", "checkpoints_off", b"checkpoints_off", "create_time", b"create_time", "cwd", b"cwd", "delegation", b"delegation", "effort", b"effort", "endpoint", b"endpoint", "env", b"env", "error", b"error", "forked_from", b"forked_from", "id", b"id", "include_raw", b"include_raw", "inherited_policies", b"inherited_policies", "labels", b"labels", "last_sequence", b"last_sequence", "mcp_servers", b"mcp_servers", "mode", b"mode", "model", b"model", "own_choice", b"own_choice", "parent_session_id", b"parent_session_id", "permission_policy", b"permission_policy", "profile", b"profile", "retry_policy", b"retry_policy", "sandbox", b"sandbox", "sandbox_id", b"sandbox_id", "secret_names", b"secret_names", "secrets", b"secrets", "skills", b"skills", "state", b"state", "system_prompt", b"system_prompt", "tools", b"tools", "trust_workspace", b"trust_workspace", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "budget", b"budget", "check", b"check", "checkpoints_off", b"checkpoints_off", "create_time", b"create_time", "cwd", b"cwd", "delegation", b"delegation", "effort", b"effort", "endpoint", b"endpoint", "env", b"env", "error", b"error", "forked_from", b"forked_from", "id", b"id", "include_raw", b"include_raw", "inherited_policies", b"inherited_policies", "labels", b"labels", "last_sequence", b"last_sequence", "left_out", b"left_out", "mcp_servers", b"mcp_servers", "mode", b"mode", "model", b"model", "own_choice", b"own_choice", "parent_session_id", b"parent_session_id", "permission_policy", b"permission_policy", "profile", b"profile", "retry_policy", b"retry_policy", "sandbox", b"sandbox", "sandbox_id", b"sandbox_id", "secret_names", b"secret_names", "secrets", b"secrets", "skills", b"skills", "state", b"state", "system_prompt", b"system_prompt", "tools", b"tools", "trust_workspace", b"trust_workspace", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -708,7 +716,7 @@ Global___SuspendSessionRequest: _TypeAlias = SuspendSessionRequest  # noqa: Y015
 
 @_typing.final
 class ForkSessionRequest(_message.Message):
-    """Asks for a copy of a session as it was at the end of a turn."""
+    """Asks for a copy of a session."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -719,7 +727,9 @@ class ForkSessionRequest(_message.Message):
     session_id: _builtins.str
     """The session."""
     turn_id: _builtins.str
-    """The last turn that the copy keeps; if unset, the latest at whose end the agent's memory was saved."""
+    """The last turn that the copy keeps; if unset, the latest at whose end the agent's memory was saved. The copy
+    has the session's present settings, but a named turn gives it the agent, model, endpoint and effort of then.
+    """
     id: _builtins.str
     """The id of the copy. Made up if unset; choose one to make a retry safe."""
     copy_workspace: _builtins.bool
@@ -758,8 +768,8 @@ class ExportSessionRequest(_message.Message):
         FORMAT_UNSPECIFIED: ExportSessionRequest._Format.ValueType  # 0
         """The same as ARCHIVE."""
         ARCHIVE: ExportSessionRequest._Format.ValueType  # 1
-        """What ImportSession takes: the log, stored content and the agent's own state, without secrets and
-        without the workspace. The session must be between turns.
+        """What ImportSession takes: the log, stored content, the agent's own state and, if the server made it, the
+        workspace. It has no secrets. The session must be between turns.
         """
         JSONL: ExportSessionRequest._Format.ValueType  # 2
         """The transcript: one Item a line, as JSON."""
@@ -772,8 +782,8 @@ class ExportSessionRequest(_message.Message):
     FORMAT_UNSPECIFIED: ExportSessionRequest.Format.ValueType  # 0
     """The same as ARCHIVE."""
     ARCHIVE: ExportSessionRequest.Format.ValueType  # 1
-    """What ImportSession takes: the log, stored content and the agent's own state, without secrets and
-    without the workspace. The session must be between turns.
+    """What ImportSession takes: the log, stored content, the agent's own state and, if the server made it, the
+    workspace. It has no secrets. The session must be between turns.
     """
     JSONL: ExportSessionRequest.Format.ValueType  # 2
     """The transcript: one Item a line, as JSON."""
@@ -782,19 +792,23 @@ class ExportSessionRequest(_message.Message):
 
     SESSION_ID_FIELD_NUMBER: _builtins.int
     FORMAT_FIELD_NUMBER: _builtins.int
+    WITHOUT_WORKSPACE_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """The session."""
     format: Global___ExportSessionRequest.Format.ValueType
     """What kind of file."""
+    without_workspace: _builtins.bool
+    """Leave the workspace out of an archive, such as one that would pass the server's size limit with it."""
     def __init__(
         self,
         *,
         session_id: _builtins.str = ...,
         format: Global___ExportSessionRequest.Format.ValueType = ...,
+        without_workspace: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "session_id", b"session_id", "without_workspace", b"without_workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -832,19 +846,27 @@ class ImportSessionRequest(_message.Message):
     ARCHIVE_FIELD_NUMBER: _builtins.int
     SANDBOX_FIELD_NUMBER: _builtins.int
     SECRETS_FIELD_NUMBER: _builtins.int
+    TRUST_SETTINGS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The id of the new session; if unset, the one in the archive."""
     cwd: _builtins.str
-    """Its workspace on this server, as in `Session.cwd`."""
+    """Its workspace on this server, as in `Session.cwd`. If unset, a new folder with the archive's files. A folder
+    that you name is used as it is.
+    """
     endpoint: _builtins.str
     """Its endpoint on this server; if unset, the one named in the archive."""
+    trust_settings: _builtins.bool
+    """Take from the archive also what can run code or widen the agent's rights: its policy, sandbox, check, MCP
+    servers, variables and the like, and its workspace's git hooks and config. Otherwise the session gets this
+    server's defaults for those, and `Session.left_out` names them.
+    """
     @_builtins.property
     def archive(self) -> _httpbody_pb2.HttpBody:
         """The next bytes of the archive. Over HTTP, the request's body is the whole file."""
 
     @_builtins.property
     def sandbox(self) -> _sandbox_pb2.Sandbox:
-        """Its sandbox; if unset, one with the settings in the archive."""
+        """Its sandbox; if unset, this server's default or, with `trust_settings`, one like the archive's."""
 
     @_builtins.property
     def secrets(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -859,10 +881,11 @@ class ImportSessionRequest(_message.Message):
         archive: _httpbody_pb2.HttpBody | None = ...,
         sandbox: _sandbox_pb2.Sandbox | None = ...,
         secrets: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        trust_settings: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "sandbox", b"sandbox"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "cwd", b"cwd", "endpoint", b"endpoint", "id", b"id", "sandbox", b"sandbox", "secrets", b"secrets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["archive", b"archive", "cwd", b"cwd", "endpoint", b"endpoint", "id", b"id", "sandbox", b"sandbox", "secrets", b"secrets", "trust_settings", b"trust_settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

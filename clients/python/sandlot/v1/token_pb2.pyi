@@ -21,7 +21,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 @_typing.final
 class Token(_message.Message):
     """A bearer token with fewer rights than the server's main one, to hand to a browser or another service.
-    The server does not store it. It works until it expires or the main token changes.
+    The server does not store it. It works until it expires, its session is deleted or the main token changes.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

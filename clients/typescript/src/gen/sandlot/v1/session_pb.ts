@@ -29,7 +29,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file sandlot/v1/session.proto.
  */
 export const file_sandlot_v1_session: GenFile = /*@__PURE__*/
-  fileDesc("ChhzYW5kbG90L3YxL3Nlc3Npb24ucHJvdG8SCnNhbmRsb3QudjEiqwwKB1Nlc3Npb24SCgoCaWQYASABKAkSDQoFYWdlbnQYAiABKAkSDQoFbW9kZWwYAyABKAkSEAoIZW5kcG9pbnQYBCABKAkSEQoDY3dkGAUgASgJQgTiQQEFEioKB3NhbmRib3gYBiABKAsyEy5zYW5kbG90LnYxLlNhbmRib3hCBOJBAQUSGAoKc2FuZGJveF9pZBgHIAEoCUIE4kEBBRI3ChFwZXJtaXNzaW9uX3BvbGljeRgIIAEoCzIcLnNhbmRsb3QudjEuUGVybWlzc2lvblBvbGljeRIVCg1zeXN0ZW1fcHJvbXB0GAkgASgJEikKA2VudhgKIAMoCzIcLnNhbmRsb3QudjEuU2Vzc2lvbi5FbnZFbnRyeRI3CgdzZWNyZXRzGAsgAygLMiAuc2FuZGxvdC52MS5TZXNzaW9uLlNlY3JldHNFbnRyeUIE4kEBBBIvCgZsYWJlbHMYDCADKAsyHy5zYW5kbG90LnYxLlNlc3Npb24uTGFiZWxzRW50cnkSJgoEbW9kZRgNIAEoDjIYLnNhbmRsb3QudjEuU2Vzc2lvbi5Nb2RlEg4KBmVmZm9ydBgOIAEoCRIqCgttY3Bfc2VydmVycxgPIAMoCzIVLnNhbmRsb3QudjEuTWNwU2VydmVyEiEKBnNraWxscxgQIAMoCzIRLnNhbmRsb3QudjEuU2tpbGwSIgoGYnVkZ2V0GBEgASgLMhIuc2FuZGxvdC52MS5CdWRnZXQSEwoLaW5jbHVkZV9yYXcYEiABKAgSFQoHcHJvZmlsZRgeIAEoCUIE4kEBBRItCgxyZXRyeV9wb2xpY3kYHyABKAsyFy5zYW5kbG90LnYxLlJldHJ5UG9saWN5EiAKBWNoZWNrGCAgASgLMhEuc2FuZGxvdC52MS5DaGVjaxIfCgV0b29scxhGIAMoCzIQLnNhbmRsb3QudjEuVG9vbBIqCgpkZWxlZ2F0aW9uGEcgASgLMhYuc2FuZGxvdC52MS5EZWxlZ2F0aW9uEhcKD3RydXN0X3dvcmtzcGFjZRhKIAEoCBIuCgVzdGF0ZRgoIAEoDjIZLnNhbmRsb3QudjEuU2Vzc2lvbi5TdGF0ZUIE4kEBAxIqCgVlcnJvchgpIAEoCzIVLnNhbmRsb3QudjEuVHVybkVycm9yQgTiQQEDEhsKDWxhc3Rfc2VxdWVuY2UYKiABKANCBOJBAQMSJgoFdXNhZ2UYKyABKAsyES5zYW5kbG90LnYxLlVzYWdlQgTiQQEDEjUKC2NyZWF0ZV90aW1lGCwgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcEIE4kEBAxI1Cgt1cGRhdGVfdGltZRgtIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMSGgoMc2VjcmV0X25hbWVzGC4gAygJQgTiQQEDEhkKC2ZvcmtlZF9mcm9tGC8gASgJQgTiQQEDEh0KD2NoZWNrcG9pbnRzX29mZhg8IAEoCUIE4kEBAxIxCgpvd25fY2hvaWNlGCEgASgLMhcuc2FuZGxvdC52MS5BZ2VudENob2ljZUIE4kEBAxIfChFwYXJlbnRfc2Vzc2lvbl9pZBhIIAEoCUIE4kEBAxI+ChJpbmhlcml0ZWRfcG9saWNpZXMYSSADKAsyHC5zYW5kbG90LnYxLlBlcm1pc3Npb25Qb2xpY3lCBOJBAQMaKgoIRW52RW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ARouCgxTZWNyZXRzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ARotCgtMYWJlbHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBIl8KBVN0YXRlEhUKEVNUQVRFX1VOU1BFQ0lGSUVEEAASDAoIU1RBUlRJTkcQARIICgRJRExFEAISCwoHUlVOTklORxADEgsKB1dBSVRJTkcQBBINCglTVVNQRU5ERUQQBSIzCgRNb2RlEhQKEE1PREVfVU5TUEVDSUZJRUQQABILCgdERUZBVUxUEAESCAoEUExBThACIvsBCglNY3BTZXJ2ZXISEgoEbmFtZRgBIAEoCUIE4kEBAhIPCgdjb21tYW5kGAIgAygJEisKA2VudhgDIAMoCzIeLnNhbmRsb3QudjEuTWNwU2VydmVyLkVudkVudHJ5EgsKA3VybBgEIAEoCRIzCgdoZWFkZXJzGAUgAygLMiIuc2FuZGxvdC52MS5NY3BTZXJ2ZXIuSGVhZGVyc0VudHJ5GioKCEVudkVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaLgoMSGVhZGVyc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEirQEKBVNraWxsEhIKBG5hbWUYASABKAlCBOJBAQISGQoLZGVzY3JpcHRpb24YAiABKAlCBOJBAQISGgoMaW5zdHJ1Y3Rpb25zGAMgASgJQgTiQQECEisKBWZpbGVzGAQgAygLMhwuc2FuZGxvdC52MS5Ta2lsbC5GaWxlc0VudHJ5GiwKCkZpbGVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASJCChRDcmVhdGVTZXNzaW9uUmVxdWVzdBIqCgdzZXNzaW9uGAEgASgLMhMuc2FuZGxvdC52MS5TZXNzaW9uQgTiQQECIi0KEUdldFNlc3Npb25SZXF1ZXN0EhgKCnNlc3Npb25faWQYASABKAlCBOJBAQIikQEKE0xpc3RTZXNzaW9uc1JlcXVlc3QSKAoFc3RhdGUYASABKA4yGS5zYW5kbG90LnYxLlNlc3Npb24uU3RhdGUSDgoGbGFiZWxzGAIgAygJEhEKCXBhZ2Vfc2l6ZRgDIAEoBRISCgpwYWdlX3Rva2VuGAQgASgJEhkKEXBhcmVudF9zZXNzaW9uX2lkGEYgASgJIlYKFExpc3RTZXNzaW9uc1Jlc3BvbnNlEiUKCHNlc3Npb25zGAEgAygLMhMuc2FuZGxvdC52MS5TZXNzaW9uEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSKNAQoUVXBkYXRlU2Vzc2lvblJlcXVlc3QSGAoKc2Vzc2lvbl9pZBgBIAEoCUIE4kEBAhIqCgdzZXNzaW9uGAIgASgLMhMuc2FuZGxvdC52MS5TZXNzaW9uQgTiQQECEi8KC3VwZGF0ZV9tYXNrGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLkZpZWxkTWFzayIwChREZWxldGVTZXNzaW9uUmVxdWVzdBIYCgpzZXNzaW9uX2lkGAEgASgJQgTiQQECIjEKFVN1c3BlbmRTZXNzaW9uUmVxdWVzdBIYCgpzZXNzaW9uX2lkGAEgASgJQgTiQQECImMKEkZvcmtTZXNzaW9uUmVxdWVzdBIYCgpzZXNzaW9uX2lkGAEgASgJQgTiQQECEg8KB3R1cm5faWQYAiABKAkSCgoCaWQYAyABKAkSFgoOY29weV93b3Jrc3BhY2UYBCABKAgisQEKFEV4cG9ydFNlc3Npb25SZXF1ZXN0EhgKCnNlc3Npb25faWQYASABKAlCBOJBAQISNwoGZm9ybWF0GAIgASgOMicuc2FuZGxvdC52MS5FeHBvcnRTZXNzaW9uUmVxdWVzdC5Gb3JtYXQiRgoGRm9ybWF0EhYKEkZPUk1BVF9VTlNQRUNJRklFRBAAEgsKB0FSQ0hJVkUQARIJCgVKU09OTBACEgwKCE1BUktET1dOEAMi/gEKFEltcG9ydFNlc3Npb25SZXF1ZXN0EgoKAmlkGAEgASgJEgsKA2N3ZBgCIAEoCRIQCghlbmRwb2ludBgDIAEoCRIlCgdhcmNoaXZlGAQgASgLMhQuZ29vZ2xlLmFwaS5IdHRwQm9keRIkCgdzYW5kYm94GAUgASgLMhMuc2FuZGxvdC52MS5TYW5kYm94Ej4KB3NlY3JldHMYBiADKAsyLS5zYW5kbG90LnYxLkltcG9ydFNlc3Npb25SZXF1ZXN0LlNlY3JldHNFbnRyeRouCgxTZWNyZXRzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4AUJRCg5kZXYuc2FuZGxvdC52MUIMU2Vzc2lvblByb3RvUAFaInNhbmRsb3QuZGV2L2dvL3NhbmRsb3R2MTtzYW5kbG90djGqAgpTYW5kbG90LlYxYgZwcm90bzM", [file_google_api_field_behavior, file_google_api_httpbody, file_google_protobuf_field_mask, file_google_protobuf_timestamp, file_sandlot_v1_delegation, file_sandlot_v1_permission, file_sandlot_v1_sandbox, file_sandlot_v1_strategy, file_sandlot_v1_tool, file_sandlot_v1_turn, file_sandlot_v1_usage]);
+  fileDesc("ChhzYW5kbG90L3YxL3Nlc3Npb24ucHJvdG8SCnNhbmRsb3QudjEiwwwKB1Nlc3Npb24SCgoCaWQYASABKAkSDQoFYWdlbnQYAiABKAkSDQoFbW9kZWwYAyABKAkSEAoIZW5kcG9pbnQYBCABKAkSEQoDY3dkGAUgASgJQgTiQQEFEioKB3NhbmRib3gYBiABKAsyEy5zYW5kbG90LnYxLlNhbmRib3hCBOJBAQUSGAoKc2FuZGJveF9pZBgHIAEoCUIE4kEBBRI3ChFwZXJtaXNzaW9uX3BvbGljeRgIIAEoCzIcLnNhbmRsb3QudjEuUGVybWlzc2lvblBvbGljeRIVCg1zeXN0ZW1fcHJvbXB0GAkgASgJEikKA2VudhgKIAMoCzIcLnNhbmRsb3QudjEuU2Vzc2lvbi5FbnZFbnRyeRI3CgdzZWNyZXRzGAsgAygLMiAuc2FuZGxvdC52MS5TZXNzaW9uLlNlY3JldHNFbnRyeUIE4kEBBBIvCgZsYWJlbHMYDCADKAsyHy5zYW5kbG90LnYxLlNlc3Npb24uTGFiZWxzRW50cnkSJgoEbW9kZRgNIAEoDjIYLnNhbmRsb3QudjEuU2Vzc2lvbi5Nb2RlEg4KBmVmZm9ydBgOIAEoCRIqCgttY3Bfc2VydmVycxgPIAMoCzIVLnNhbmRsb3QudjEuTWNwU2VydmVyEiEKBnNraWxscxgQIAMoCzIRLnNhbmRsb3QudjEuU2tpbGwSIgoGYnVkZ2V0GBEgASgLMhIuc2FuZGxvdC52MS5CdWRnZXQSEwoLaW5jbHVkZV9yYXcYEiABKAgSFQoHcHJvZmlsZRgeIAEoCUIE4kEBBRItCgxyZXRyeV9wb2xpY3kYHyABKAsyFy5zYW5kbG90LnYxLlJldHJ5UG9saWN5EiAKBWNoZWNrGCAgASgLMhEuc2FuZGxvdC52MS5DaGVjaxIfCgV0b29scxhGIAMoCzIQLnNhbmRsb3QudjEuVG9vbBIqCgpkZWxlZ2F0aW9uGEcgASgLMhYuc2FuZGxvdC52MS5EZWxlZ2F0aW9uEhcKD3RydXN0X3dvcmtzcGFjZRhKIAEoCBIuCgVzdGF0ZRgoIAEoDjIZLnNhbmRsb3QudjEuU2Vzc2lvbi5TdGF0ZUIE4kEBAxIqCgVlcnJvchgpIAEoCzIVLnNhbmRsb3QudjEuVHVybkVycm9yQgTiQQEDEhsKDWxhc3Rfc2VxdWVuY2UYKiABKANCBOJBAQMSJgoFdXNhZ2UYKyABKAsyES5zYW5kbG90LnYxLlVzYWdlQgTiQQEDEjUKC2NyZWF0ZV90aW1lGCwgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcEIE4kEBAxI1Cgt1cGRhdGVfdGltZRgtIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMSGgoMc2VjcmV0X25hbWVzGC4gAygJQgTiQQEDEhYKCGxlZnRfb3V0GDAgAygJQgTiQQEDEhkKC2ZvcmtlZF9mcm9tGC8gASgJQgTiQQEDEh0KD2NoZWNrcG9pbnRzX29mZhg8IAEoCUIE4kEBAxIxCgpvd25fY2hvaWNlGCEgASgLMhcuc2FuZGxvdC52MS5BZ2VudENob2ljZUIE4kEBAxIfChFwYXJlbnRfc2Vzc2lvbl9pZBhIIAEoCUIE4kEBAxI+ChJpbmhlcml0ZWRfcG9saWNpZXMYSSADKAsyHC5zYW5kbG90LnYxLlBlcm1pc3Npb25Qb2xpY3lCBOJBAQMaKgoIRW52RW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ARouCgxTZWNyZXRzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ARotCgtMYWJlbHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBIl8KBVN0YXRlEhUKEVNUQVRFX1VOU1BFQ0lGSUVEEAASDAoIU1RBUlRJTkcQARIICgRJRExFEAISCwoHUlVOTklORxADEgsKB1dBSVRJTkcQBBINCglTVVNQRU5ERUQQBSIzCgRNb2RlEhQKEE1PREVfVU5TUEVDSUZJRUQQABILCgdERUZBVUxUEAESCAoEUExBThACIvsBCglNY3BTZXJ2ZXISEgoEbmFtZRgBIAEoCUIE4kEBAhIPCgdjb21tYW5kGAIgAygJEisKA2VudhgDIAMoCzIeLnNhbmRsb3QudjEuTWNwU2VydmVyLkVudkVudHJ5EgsKA3VybBgEIAEoCRIzCgdoZWFkZXJzGAUgAygLMiIuc2FuZGxvdC52MS5NY3BTZXJ2ZXIuSGVhZGVyc0VudHJ5GioKCEVudkVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaLgoMSGVhZGVyc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEirQEKBVNraWxsEhIKBG5hbWUYASABKAlCBOJBAQISGQoLZGVzY3JpcHRpb24YAiABKAlCBOJBAQISGgoMaW5zdHJ1Y3Rpb25zGAMgASgJQgTiQQECEisKBWZpbGVzGAQgAygLMhwuc2FuZGxvdC52MS5Ta2lsbC5GaWxlc0VudHJ5GiwKCkZpbGVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASJCChRDcmVhdGVTZXNzaW9uUmVxdWVzdBIqCgdzZXNzaW9uGAEgASgLMhMuc2FuZGxvdC52MS5TZXNzaW9uQgTiQQECIi0KEUdldFNlc3Npb25SZXF1ZXN0EhgKCnNlc3Npb25faWQYASABKAlCBOJBAQIikQEKE0xpc3RTZXNzaW9uc1JlcXVlc3QSKAoFc3RhdGUYASABKA4yGS5zYW5kbG90LnYxLlNlc3Npb24uU3RhdGUSDgoGbGFiZWxzGAIgAygJEhEKCXBhZ2Vfc2l6ZRgDIAEoBRISCgpwYWdlX3Rva2VuGAQgASgJEhkKEXBhcmVudF9zZXNzaW9uX2lkGEYgASgJIlYKFExpc3RTZXNzaW9uc1Jlc3BvbnNlEiUKCHNlc3Npb25zGAEgAygLMhMuc2FuZGxvdC52MS5TZXNzaW9uEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSKNAQoUVXBkYXRlU2Vzc2lvblJlcXVlc3QSGAoKc2Vzc2lvbl9pZBgBIAEoCUIE4kEBAhIqCgdzZXNzaW9uGAIgASgLMhMuc2FuZGxvdC52MS5TZXNzaW9uQgTiQQECEi8KC3VwZGF0ZV9tYXNrGAMgASgLMhouZ29vZ2xlLnByb3RvYnVmLkZpZWxkTWFzayIwChREZWxldGVTZXNzaW9uUmVxdWVzdBIYCgpzZXNzaW9uX2lkGAEgASgJQgTiQQECIjEKFVN1c3BlbmRTZXNzaW9uUmVxdWVzdBIYCgpzZXNzaW9uX2lkGAEgASgJQgTiQQECImMKEkZvcmtTZXNzaW9uUmVxdWVzdBIYCgpzZXNzaW9uX2lkGAEgASgJQgTiQQECEg8KB3R1cm5faWQYAiABKAkSCgoCaWQYAyABKAkSFgoOY29weV93b3Jrc3BhY2UYBCABKAgizAEKFEV4cG9ydFNlc3Npb25SZXF1ZXN0EhgKCnNlc3Npb25faWQYASABKAlCBOJBAQISNwoGZm9ybWF0GAIgASgOMicuc2FuZGxvdC52MS5FeHBvcnRTZXNzaW9uUmVxdWVzdC5Gb3JtYXQSGQoRd2l0aG91dF93b3Jrc3BhY2UYAyABKAgiRgoGRm9ybWF0EhYKEkZPUk1BVF9VTlNQRUNJRklFRBAAEgsKB0FSQ0hJVkUQARIJCgVKU09OTBACEgwKCE1BUktET1dOEAMilgIKFEltcG9ydFNlc3Npb25SZXF1ZXN0EgoKAmlkGAEgASgJEgsKA2N3ZBgCIAEoCRIQCghlbmRwb2ludBgDIAEoCRIlCgdhcmNoaXZlGAQgASgLMhQuZ29vZ2xlLmFwaS5IdHRwQm9keRIkCgdzYW5kYm94GAUgASgLMhMuc2FuZGxvdC52MS5TYW5kYm94Ej4KB3NlY3JldHMYBiADKAsyLS5zYW5kbG90LnYxLkltcG9ydFNlc3Npb25SZXF1ZXN0LlNlY3JldHNFbnRyeRIWCg50cnVzdF9zZXR0aW5ncxgHIAEoCBouCgxTZWNyZXRzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4AUJRCg5kZXYuc2FuZGxvdC52MUIMU2Vzc2lvblByb3RvUAFaInNhbmRsb3QuZGV2L2dvL3NhbmRsb3R2MTtzYW5kbG90djGqAgpTYW5kbG90LlYxYgZwcm90bzM", [file_google_api_field_behavior, file_google_api_httpbody, file_google_protobuf_field_mask, file_google_protobuf_timestamp, file_sandlot_v1_delegation, file_sandlot_v1_permission, file_sandlot_v1_sandbox, file_sandlot_v1_strategy, file_sandlot_v1_tool, file_sandlot_v1_turn, file_sandlot_v1_usage]);
 
 /**
  * One conversation with an agent: an append-only log of events that the server holds. Replies show the
@@ -261,6 +261,14 @@ export type Session = Message<"sandlot.v1.Session"> & {
    * @generated from field: repeated string secret_names = 46;
    */
   secretNames: string[];
+
+  /**
+   * What its import left out of the archive for want of `trust_settings`: settings, by their names here, and
+   * files, as `workspace/PATH` or `home/PATH`.
+   *
+   * @generated from field: repeated string left_out = 48;
+   */
+  leftOut: string[];
 
   /**
    * The session that it was forked from, if any.
@@ -688,7 +696,7 @@ export const SuspendSessionRequestSchema: GenMessage<SuspendSessionRequest> = /*
   messageDesc(file_sandlot_v1_session, 9);
 
 /**
- * Asks for a copy of a session as it was at the end of a turn.
+ * Asks for a copy of a session.
  *
  * @generated from message sandlot.v1.ForkSessionRequest
  */
@@ -701,7 +709,8 @@ export type ForkSessionRequest = Message<"sandlot.v1.ForkSessionRequest"> & {
   sessionId: string;
 
   /**
-   * The last turn that the copy keeps; if unset, the latest at whose end the agent's memory was saved.
+   * The last turn that the copy keeps; if unset, the latest at whose end the agent's memory was saved. The copy
+   * has the session's present settings, but a named turn gives it the agent, model, endpoint and effort of then.
    *
    * @generated from field: string turn_id = 2;
    */
@@ -750,6 +759,13 @@ export type ExportSessionRequest = Message<"sandlot.v1.ExportSessionRequest"> & 
    * @generated from field: sandlot.v1.ExportSessionRequest.Format format = 2;
    */
   format: ExportSessionRequest_Format;
+
+  /**
+   * Leave the workspace out of an archive, such as one that would pass the server's size limit with it.
+   *
+   * @generated from field: bool without_workspace = 3;
+   */
+  withoutWorkspace: boolean;
 };
 
 /**
@@ -773,8 +789,8 @@ export enum ExportSessionRequest_Format {
   FORMAT_UNSPECIFIED = 0,
 
   /**
-   * What ImportSession takes: the log, stored content and the agent's own state, without secrets and
-   * without the workspace. The session must be between turns.
+   * What ImportSession takes: the log, stored content, the agent's own state and, if the server made it, the
+   * workspace. It has no secrets. The session must be between turns.
    *
    * @generated from enum value: ARCHIVE = 1;
    */
@@ -815,7 +831,8 @@ export type ImportSessionRequest = Message<"sandlot.v1.ImportSessionRequest"> & 
   id: string;
 
   /**
-   * Its workspace on this server, as in `Session.cwd`.
+   * Its workspace on this server, as in `Session.cwd`. If unset, a new folder with the archive's files. A folder
+   * that you name is used as it is.
    *
    * @generated from field: string cwd = 2;
    */
@@ -836,7 +853,7 @@ export type ImportSessionRequest = Message<"sandlot.v1.ImportSessionRequest"> & 
   archive?: HttpBody | undefined;
 
   /**
-   * Its sandbox; if unset, one with the settings in the archive.
+   * Its sandbox; if unset, this server's default or, with `trust_settings`, one like the archive's.
    *
    * @generated from field: sandlot.v1.Sandbox sandbox = 5;
    */
@@ -848,6 +865,15 @@ export type ImportSessionRequest = Message<"sandlot.v1.ImportSessionRequest"> & 
    * @generated from field: map<string, string> secrets = 6;
    */
   secrets: { [key: string]: string };
+
+  /**
+   * Take from the archive also what can run code or widen the agent's rights: its policy, sandbox, check, MCP
+   * servers, variables and the like, and its workspace's git hooks and config. Otherwise the session gets this
+   * server's defaults for those, and `Session.left_out` names them.
+   *
+   * @generated from field: bool trust_settings = 7;
+   */
+  trustSettings: boolean;
 };
 
 /**

@@ -17,7 +17,7 @@ export const file_sandlot_v1_token: GenFile = /*@__PURE__*/
 
 /**
  * A bearer token with fewer rights than the server's main one, to hand to a browser or another service.
- * The server does not store it. It works until it expires or the main token changes.
+ * The server does not store it. It works until it expires, its session is deleted or the main token changes.
  *
  * @generated from message sandlot.v1.Token
  */
