@@ -50,8 +50,14 @@ type AgentServiceClient interface {
 	SuspendSession(ctx context.Context, in *SuspendSessionRequest, opts ...grpc.CallOption) (*Session, error)
 	// Creates a session that has this one's history, and the agent's real memory, up to the end of a turn.
 	ForkSession(ctx context.Context, in *ForkSessionRequest, opts ...grpc.CallOption) (*Session, error)
-	// Takes the workspace's files and the agent's memory back to just before a turn. It appends to the log, and
-	// keeps what it replaces, so it can be undone.
+	// Gets all that a session's turns changed in its workspace, or what a range of them did.
+	GetDiff(ctx context.Context, in *GetDiffRequest, opts ...grpc.CallOption) (*Diff, error)
+	// Streams the change that GetDiff describes, whole and byte for byte, as a patch for `git apply`.
+	GetPatch(ctx context.Context, in *GetPatchRequest, opts ...grpc.CallOption) (AgentService_GetPatchClient, error)
+	// Says what RewindSession would do, and changes nothing.
+	PreviewRewind(ctx context.Context, in *PreviewRewindRequest, opts ...grpc.CallOption) (*RewindPreview, error)
+	// Takes back what a turn and those after it did to the workspace, and the agent's memory of them. Other
+	// work in the workspace is kept. It appends to the log, and keeps what it replaces, so it can be undone.
 	RewindSession(ctx context.Context, in *RewindSessionRequest, opts ...grpc.CallOption) (*Rewind, error)
 	// Streams a session as an archive or as a transcript.
 	ExportSession(ctx context.Context, in *ExportSessionRequest, opts ...grpc.CallOption) (AgentService_ExportSessionClient, error)
@@ -260,6 +266,56 @@ func (c *agentServiceClient) ForkSession(ctx context.Context, in *ForkSessionReq
 	return out, nil
 }
 
+func (c *agentServiceClient) GetDiff(ctx context.Context, in *GetDiffRequest, opts ...grpc.CallOption) (*Diff, error) {
+	out := new(Diff)
+	err := c.cc.Invoke(ctx, "/sandlot.v1.AgentService/GetDiff", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *agentServiceClient) GetPatch(ctx context.Context, in *GetPatchRequest, opts ...grpc.CallOption) (AgentService_GetPatchClient, error) {
+	stream, err := c.cc.NewStream(ctx, &_AgentService_serviceDesc.Streams[1], "/sandlot.v1.AgentService/GetPatch", opts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &agentServiceGetPatchClient{stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+type AgentService_GetPatchClient interface {
+	Recv() (*httpbody.HttpBody, error)
+	grpc.ClientStream
+}
+
+type agentServiceGetPatchClient struct {
+	grpc.ClientStream
+}
+
+func (x *agentServiceGetPatchClient) Recv() (*httpbody.HttpBody, error) {
+	m := new(httpbody.HttpBody)
+	if err := x.ClientStream.RecvMsg(m); err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
+func (c *agentServiceClient) PreviewRewind(ctx context.Context, in *PreviewRewindRequest, opts ...grpc.CallOption) (*RewindPreview, error) {
+	out := new(RewindPreview)
+	err := c.cc.Invoke(ctx, "/sandlot.v1.AgentService/PreviewRewind", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *agentServiceClient) RewindSession(ctx context.Context, in *RewindSessionRequest, opts ...grpc.CallOption) (*Rewind, error) {
 	out := new(Rewind)
 	err := c.cc.Invoke(ctx, "/sandlot.v1.AgentService/RewindSession", in, out, opts...)
@@ -270,7 +326,7 @@ func (c *agentServiceClient) RewindSession(ctx context.Context, in *RewindSessio
 }
 
 func (c *agentServiceClient) ExportSession(ctx context.Context, in *ExportSessionRequest, opts ...grpc.CallOption) (AgentService_ExportSessionClient, error) {
-	stream, err := c.cc.NewStream(ctx, &_AgentService_serviceDesc.Streams[1], "/sandlot.v1.AgentService/ExportSession", opts...)
+	stream, err := c.cc.NewStream(ctx, &_AgentService_serviceDesc.Streams[2], "/sandlot.v1.AgentService/ExportSession", opts...)
 	if err != nil {
 		return nil, err
 	}
@@ -302,7 +358,7 @@ func (x *agentServiceExportSessionClient) Recv() (*httpbody.HttpBody, error) {
 }
 
 func (c *agentServiceClient) ImportSession(ctx context.Context, opts ...grpc.CallOption) (AgentService_ImportSessionClient, error) {
-	stream, err := c.cc.NewStream(ctx, &_AgentService_serviceDesc.Streams[2], "/sandlot.v1.AgentService/ImportSession", opts...)
+	stream, err := c.cc.NewStream(ctx, &_AgentService_serviceDesc.Streams[3], "/sandlot.v1.AgentService/ImportSession", opts...)
 	if err != nil {
 		return nil, err
 	}
@@ -345,7 +401,7 @@ func (c *agentServiceClient) CreateTurn(ctx context.Context, in *CreateTurnReque
 }
 
 func (c *agentServiceClient) RunTurn(ctx context.Context, in *RunTurnRequest, opts ...grpc.CallOption) (AgentService_RunTurnClient, error) {
-	stream, err := c.cc.NewStream(ctx, &_AgentService_serviceDesc.Streams[3], "/sandlot.v1.AgentService/RunTurn", opts...)
+	stream, err := c.cc.NewStream(ctx, &_AgentService_serviceDesc.Streams[4], "/sandlot.v1.AgentService/RunTurn", opts...)
 	if err != nil {
 		return nil, err
 	}
@@ -413,7 +469,7 @@ func (c *agentServiceClient) CancelTurn(ctx context.Context, in *CancelTurnReque
 }
 
 func (c *agentServiceClient) WatchEvents(ctx context.Context, in *WatchEventsRequest, opts ...grpc.CallOption) (AgentService_WatchEventsClient, error) {
-	stream, err := c.cc.NewStream(ctx, &_AgentService_serviceDesc.Streams[4], "/sandlot.v1.AgentService/WatchEvents", opts...)
+	stream, err := c.cc.NewStream(ctx, &_AgentService_serviceDesc.Streams[5], "/sandlot.v1.AgentService/WatchEvents", opts...)
 	if err != nil {
 		return nil, err
 	}
@@ -463,7 +519,7 @@ func (c *agentServiceClient) ListItems(ctx context.Context, in *ListItemsRequest
 }
 
 func (c *agentServiceClient) GetContent(ctx context.Context, in *GetContentRequest, opts ...grpc.CallOption) (AgentService_GetContentClient, error) {
-	stream, err := c.cc.NewStream(ctx, &_AgentService_serviceDesc.Streams[5], "/sandlot.v1.AgentService/GetContent", opts...)
+	stream, err := c.cc.NewStream(ctx, &_AgentService_serviceDesc.Streams[6], "/sandlot.v1.AgentService/GetContent", opts...)
 	if err != nil {
 		return nil, err
 	}
@@ -592,8 +648,14 @@ type AgentServiceServer interface {
 	SuspendSession(context.Context, *SuspendSessionRequest) (*Session, error)
 	// Creates a session that has this one's history, and the agent's real memory, up to the end of a turn.
 	ForkSession(context.Context, *ForkSessionRequest) (*Session, error)
-	// Takes the workspace's files and the agent's memory back to just before a turn. It appends to the log, and
-	// keeps what it replaces, so it can be undone.
+	// Gets all that a session's turns changed in its workspace, or what a range of them did.
+	GetDiff(context.Context, *GetDiffRequest) (*Diff, error)
+	// Streams the change that GetDiff describes, whole and byte for byte, as a patch for `git apply`.
+	GetPatch(*GetPatchRequest, AgentService_GetPatchServer) error
+	// Says what RewindSession would do, and changes nothing.
+	PreviewRewind(context.Context, *PreviewRewindRequest) (*RewindPreview, error)
+	// Takes back what a turn and those after it did to the workspace, and the agent's memory of them. Other
+	// work in the workspace is kept. It appends to the log, and keeps what it replaces, so it can be undone.
 	RewindSession(context.Context, *RewindSessionRequest) (*Rewind, error)
 	// Streams a session as an archive or as a transcript.
 	ExportSession(*ExportSessionRequest, AgentService_ExportSessionServer) error
@@ -685,6 +747,15 @@ func (UnimplementedAgentServiceServer) SuspendSession(context.Context, *SuspendS
 }
 func (UnimplementedAgentServiceServer) ForkSession(context.Context, *ForkSessionRequest) (*Session, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method ForkSession not implemented")
+}
+func (UnimplementedAgentServiceServer) GetDiff(context.Context, *GetDiffRequest) (*Diff, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method GetDiff not implemented")
+}
+func (UnimplementedAgentServiceServer) GetPatch(*GetPatchRequest, AgentService_GetPatchServer) error {
+	return status.Errorf(codes.Unimplemented, "method GetPatch not implemented")
+}
+func (UnimplementedAgentServiceServer) PreviewRewind(context.Context, *PreviewRewindRequest) (*RewindPreview, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method PreviewRewind not implemented")
 }
 func (UnimplementedAgentServiceServer) RewindSession(context.Context, *RewindSessionRequest) (*Rewind, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method RewindSession not implemented")
@@ -1028,6 +1099,63 @@ func _AgentService_ForkSession_Handler(srv interface{}, ctx context.Context, dec
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(AgentServiceServer).ForkSession(ctx, req.(*ForkSessionRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AgentService_GetDiff_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetDiffRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).GetDiff(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/sandlot.v1.AgentService/GetDiff",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).GetDiff(ctx, req.(*GetDiffRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AgentService_GetPatch_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(GetPatchRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(AgentServiceServer).GetPatch(m, &agentServiceGetPatchServer{stream})
+}
+
+type AgentService_GetPatchServer interface {
+	Send(*httpbody.HttpBody) error
+	grpc.ServerStream
+}
+
+type agentServiceGetPatchServer struct {
+	grpc.ServerStream
+}
+
+func (x *agentServiceGetPatchServer) Send(m *httpbody.HttpBody) error {
+	return x.ServerStream.SendMsg(m)
+}
+
+func _AgentService_PreviewRewind_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PreviewRewindRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).PreviewRewind(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/sandlot.v1.AgentService/PreviewRewind",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).PreviewRewind(ctx, req.(*PreviewRewindRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -1473,6 +1601,14 @@ var _AgentService_serviceDesc = grpc.ServiceDesc{
 			Handler:    _AgentService_ForkSession_Handler,
 		},
 		{
+			MethodName: "GetDiff",
+			Handler:    _AgentService_GetDiff_Handler,
+		},
+		{
+			MethodName: "PreviewRewind",
+			Handler:    _AgentService_PreviewRewind_Handler,
+		},
+		{
 			MethodName: "RewindSession",
 			Handler:    _AgentService_RewindSession_Handler,
 		},
@@ -1537,6 +1673,11 @@ var _AgentService_serviceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "InstallAgent",
 			Handler:       _AgentService_InstallAgent_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "GetPatch",
+			Handler:       _AgentService_GetPatch_Handler,
 			ServerStreams: true,
 		},
 		{

@@ -296,7 +296,7 @@ type Turn struct {
 	// The fields that were cut short.
 	Truncated []*Truncation `protobuf:"bytes,30,rep,name=truncated,proto3" json:"truncated,omitempty"`
 	// All that changed in the workspace while it ran, by any tool or command, once it has ended. Files that
-	// git would ignore are left out. Empty if `Session.checkpoints_off` is set.
+	// git ignores are left out, unless an edit tool changed them. Empty if `Session.checkpoints_off` is set.
 	FileChanges []*FileChange `protobuf:"bytes,40,rep,name=file_changes,json=fileChanges,proto3" json:"file_changes,omitempty"`
 }
 

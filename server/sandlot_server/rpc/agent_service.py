@@ -91,6 +91,15 @@ class AgentService:
     async def ForkSession(self, request: pb.ForkSessionRequest, _: Call) -> pb.Session:
         return await fork.fork_session(self._registry, request)
 
+    async def GetDiff(self, request: pb.GetDiffRequest, _: Call) -> pb.Diff:
+        raise NotImplementedError
+
+    def GetPatch(self, request: pb.GetPatchRequest, _: Call) -> Stream[HttpBody, None]:
+        raise NotImplementedError
+
+    async def PreviewRewind(self, request: pb.PreviewRewindRequest, _: Call) -> pb.RewindPreview:
+        raise NotImplementedError
+
     async def RewindSession(self, request: pb.RewindSessionRequest, _: Call) -> pb.Rewind:
         return await self._registry.command(
             request.session_id, lambda live: rewind_session(self._registry, live, request)

@@ -13,6 +13,9 @@ from sandlot.v1.content_pb2 import Attachment as Attachment
 from sandlot.v1.content_pb2 import GetContentRequest as GetContentRequest
 from sandlot.v1.content_pb2 import Truncation as Truncation
 from sandlot.v1.delegation_pb2 import Delegation as Delegation
+from sandlot.v1.diff_pb2 import Diff as Diff
+from sandlot.v1.diff_pb2 import GetDiffRequest as GetDiffRequest
+from sandlot.v1.diff_pb2 import GetPatchRequest as GetPatchRequest
 from sandlot.v1.event_pb2 import Event as Event
 from sandlot.v1.event_pb2 import EventBatch as EventBatch
 from sandlot.v1.event_pb2 import ListEventsRequest as ListEventsRequest
@@ -79,7 +82,9 @@ from sandlot.v1.question_pb2 import AnswerQuestionRequest as AnswerQuestionReque
 from sandlot.v1.question_pb2 import ListQuestionsRequest as ListQuestionsRequest
 from sandlot.v1.question_pb2 import ListQuestionsResponse as ListQuestionsResponse
 from sandlot.v1.question_pb2 import Question as Question
+from sandlot.v1.rewind_pb2 import PreviewRewindRequest as PreviewRewindRequest
 from sandlot.v1.rewind_pb2 import Rewind as Rewind
+from sandlot.v1.rewind_pb2 import RewindPreview as RewindPreview
 from sandlot.v1.rewind_pb2 import RewindSessionRequest as RewindSessionRequest
 from sandlot.v1.sandbox_pb2 import CreateSandboxRequest as CreateSandboxRequest
 from sandlot.v1.sandbox_pb2 import DeleteSandboxRequest as DeleteSandboxRequest

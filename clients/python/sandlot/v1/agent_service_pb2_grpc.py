@@ -7,6 +7,7 @@ from google.api import httpbody_pb2 as google_dot_api_dot_httpbody__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from sandlot.v1 import agent_pb2 as sandlot_dot_v1_dot_agent__pb2
 from sandlot.v1 import content_pb2 as sandlot_dot_v1_dot_content__pb2
+from sandlot.v1 import diff_pb2 as sandlot_dot_v1_dot_diff__pb2
 from sandlot.v1 import event_pb2 as sandlot_dot_v1_dot_event__pb2
 from sandlot.v1 import item_pb2 as sandlot_dot_v1_dot_item__pb2
 from sandlot.v1 import permission_pb2 as sandlot_dot_v1_dot_permission__pb2
@@ -125,6 +126,21 @@ class AgentServiceStub:
                 '/sandlot.v1.AgentService/ForkSession',
                 request_serializer=sandlot_dot_v1_dot_session__pb2.ForkSessionRequest.SerializeToString,
                 response_deserializer=sandlot_dot_v1_dot_session__pb2.Session.FromString,
+                _registered_method=True)
+        self.GetDiff = channel.unary_unary(
+                '/sandlot.v1.AgentService/GetDiff',
+                request_serializer=sandlot_dot_v1_dot_diff__pb2.GetDiffRequest.SerializeToString,
+                response_deserializer=sandlot_dot_v1_dot_diff__pb2.Diff.FromString,
+                _registered_method=True)
+        self.GetPatch = channel.unary_stream(
+                '/sandlot.v1.AgentService/GetPatch',
+                request_serializer=sandlot_dot_v1_dot_diff__pb2.GetPatchRequest.SerializeToString,
+                response_deserializer=google_dot_api_dot_httpbody__pb2.HttpBody.FromString,
+                _registered_method=True)
+        self.PreviewRewind = channel.unary_unary(
+                '/sandlot.v1.AgentService/PreviewRewind',
+                request_serializer=sandlot_dot_v1_dot_rewind__pb2.PreviewRewindRequest.SerializeToString,
+                response_deserializer=sandlot_dot_v1_dot_rewind__pb2.RewindPreview.FromString,
                 _registered_method=True)
         self.RewindSession = channel.unary_unary(
                 '/sandlot.v1.AgentService/RewindSession',
@@ -341,9 +357,30 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetDiff(self, request, context):
+        """Gets all that a session's turns changed in its workspace, or what a range of them did.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetPatch(self, request, context):
+        """Streams the change that GetDiff describes, whole and byte for byte, as a patch for `git apply`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PreviewRewind(self, request, context):
+        """Says what RewindSession would do, and changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RewindSession(self, request, context):
-        """Takes the workspace's files and the agent's memory back to just before a turn. It appends to the log, and
-        keeps what it replaces, so it can be undone.
+        """Takes back what a turn and those after it did to the workspace, and the agent's memory of them. Other
+        work in the workspace is kept. It appends to the log, and keeps what it replaces, so it can be undone.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -560,6 +597,21 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.ForkSession,
                     request_deserializer=sandlot_dot_v1_dot_session__pb2.ForkSessionRequest.FromString,
                     response_serializer=sandlot_dot_v1_dot_session__pb2.Session.SerializeToString,
+            ),
+            'GetDiff': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetDiff,
+                    request_deserializer=sandlot_dot_v1_dot_diff__pb2.GetDiffRequest.FromString,
+                    response_serializer=sandlot_dot_v1_dot_diff__pb2.Diff.SerializeToString,
+            ),
+            'GetPatch': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetPatch,
+                    request_deserializer=sandlot_dot_v1_dot_diff__pb2.GetPatchRequest.FromString,
+                    response_serializer=google_dot_api_dot_httpbody__pb2.HttpBody.SerializeToString,
+            ),
+            'PreviewRewind': grpc.unary_unary_rpc_method_handler(
+                    servicer.PreviewRewind,
+                    request_deserializer=sandlot_dot_v1_dot_rewind__pb2.PreviewRewindRequest.FromString,
+                    response_serializer=sandlot_dot_v1_dot_rewind__pb2.RewindPreview.SerializeToString,
             ),
             'RewindSession': grpc.unary_unary_rpc_method_handler(
                     servicer.RewindSession,
@@ -1071,6 +1123,87 @@ class AgentService:
             '/sandlot.v1.AgentService/ForkSession',
             sandlot_dot_v1_dot_session__pb2.ForkSessionRequest.SerializeToString,
             sandlot_dot_v1_dot_session__pb2.Session.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetDiff(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandlot.v1.AgentService/GetDiff',
+            sandlot_dot_v1_dot_diff__pb2.GetDiffRequest.SerializeToString,
+            sandlot_dot_v1_dot_diff__pb2.Diff.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetPatch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/sandlot.v1.AgentService/GetPatch',
+            sandlot_dot_v1_dot_diff__pb2.GetPatchRequest.SerializeToString,
+            google_dot_api_dot_httpbody__pb2.HttpBody.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PreviewRewind(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandlot.v1.AgentService/PreviewRewind',
+            sandlot_dot_v1_dot_rewind__pb2.PreviewRewindRequest.SerializeToString,
+            sandlot_dot_v1_dot_rewind__pb2.RewindPreview.FromString,
             options,
             channel_credentials,
             insecure,

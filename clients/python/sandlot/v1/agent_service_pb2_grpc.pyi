@@ -9,6 +9,7 @@ from google.protobuf import empty_pb2 as _empty_pb2
 from grpc import aio as _aio
 from sandlot.v1 import agent_pb2 as _agent_pb2
 from sandlot.v1 import content_pb2 as _content_pb2
+from sandlot.v1 import diff_pb2 as _diff_pb2
 from sandlot.v1 import event_pb2 as _event_pb2
 from sandlot.v1 import item_pb2 as _item_pb2
 from sandlot.v1 import permission_pb2 as _permission_pb2
@@ -82,9 +83,15 @@ class AgentServiceStub:
     """Cancels a session's turns and stops its agent, with all that the agent started. The next turn wakes it."""
     ForkSession: _grpc.UnaryUnaryMultiCallable[_session_pb2.ForkSessionRequest, _session_pb2.Session]
     """Creates a session that has this one's history, and the agent's real memory, up to the end of a turn."""
+    GetDiff: _grpc.UnaryUnaryMultiCallable[_diff_pb2.GetDiffRequest, _diff_pb2.Diff]
+    """Gets all that a session's turns changed in its workspace, or what a range of them did."""
+    GetPatch: _grpc.UnaryStreamMultiCallable[_diff_pb2.GetPatchRequest, _httpbody_pb2.HttpBody]
+    """Streams the change that GetDiff describes, whole and byte for byte, as a patch for `git apply`."""
+    PreviewRewind: _grpc.UnaryUnaryMultiCallable[_rewind_pb2.PreviewRewindRequest, _rewind_pb2.RewindPreview]
+    """Says what RewindSession would do, and changes nothing."""
     RewindSession: _grpc.UnaryUnaryMultiCallable[_rewind_pb2.RewindSessionRequest, _rewind_pb2.Rewind]
-    """Takes the workspace's files and the agent's memory back to just before a turn. It appends to the log, and
-    keeps what it replaces, so it can be undone.
+    """Takes back what a turn and those after it did to the workspace, and the agent's memory of them. Other
+    work in the workspace is kept. It appends to the log, and keeps what it replaces, so it can be undone.
     """
     ExportSession: _grpc.UnaryStreamMultiCallable[_session_pb2.ExportSessionRequest, _httpbody_pb2.HttpBody]
     """Streams a session as an archive or as a transcript."""
@@ -168,9 +175,15 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Cancels a session's turns and stops its agent, with all that the agent started. The next turn wakes it."""
     ForkSession: _aio.UnaryUnaryMultiCallable[_session_pb2.ForkSessionRequest, _session_pb2.Session]  # type: ignore[assignment]
     """Creates a session that has this one's history, and the agent's real memory, up to the end of a turn."""
+    GetDiff: _aio.UnaryUnaryMultiCallable[_diff_pb2.GetDiffRequest, _diff_pb2.Diff]  # type: ignore[assignment]
+    """Gets all that a session's turns changed in its workspace, or what a range of them did."""
+    GetPatch: _aio.UnaryStreamMultiCallable[_diff_pb2.GetPatchRequest, _httpbody_pb2.HttpBody]  # type: ignore[assignment]
+    """Streams the change that GetDiff describes, whole and byte for byte, as a patch for `git apply`."""
+    PreviewRewind: _aio.UnaryUnaryMultiCallable[_rewind_pb2.PreviewRewindRequest, _rewind_pb2.RewindPreview]  # type: ignore[assignment]
+    """Says what RewindSession would do, and changes nothing."""
     RewindSession: _aio.UnaryUnaryMultiCallable[_rewind_pb2.RewindSessionRequest, _rewind_pb2.Rewind]  # type: ignore[assignment]
-    """Takes the workspace's files and the agent's memory back to just before a turn. It appends to the log, and
-    keeps what it replaces, so it can be undone.
+    """Takes back what a turn and those after it did to the workspace, and the agent's memory of them. Other
+    work in the workspace is kept. It appends to the log, and keeps what it replaces, so it can be undone.
     """
     ExportSession: _aio.UnaryStreamMultiCallable[_session_pb2.ExportSessionRequest, _httpbody_pb2.HttpBody]  # type: ignore[assignment]
     """Streams a session as an archive or as a transcript."""
@@ -343,13 +356,37 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         """Creates a session that has this one's history, and the agent's real memory, up to the end of a turn."""
 
     @_abc_1.abstractmethod
+    def GetDiff(
+        self,
+        request: _diff_pb2.GetDiffRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_diff_pb2.Diff, _abc.Awaitable[_diff_pb2.Diff]]:
+        """Gets all that a session's turns changed in its workspace, or what a range of them did."""
+
+    @_abc_1.abstractmethod
+    def GetPatch(
+        self,
+        request: _diff_pb2.GetPatchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_httpbody_pb2.HttpBody], _abc.AsyncIterator[_httpbody_pb2.HttpBody]]:
+        """Streams the change that GetDiff describes, whole and byte for byte, as a patch for `git apply`."""
+
+    @_abc_1.abstractmethod
+    def PreviewRewind(
+        self,
+        request: _rewind_pb2.PreviewRewindRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_rewind_pb2.RewindPreview, _abc.Awaitable[_rewind_pb2.RewindPreview]]:
+        """Says what RewindSession would do, and changes nothing."""
+
+    @_abc_1.abstractmethod
     def RewindSession(
         self,
         request: _rewind_pb2.RewindSessionRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_rewind_pb2.Rewind, _abc.Awaitable[_rewind_pb2.Rewind]]:
-        """Takes the workspace's files and the agent's memory back to just before a turn. It appends to the log, and
-        keeps what it replaces, so it can be undone.
+        """Takes back what a turn and those after it did to the workspace, and the agent's memory of them. Other
+        work in the workspace is kept. It appends to the log, and keeps what it replaces, so it can be undone.
         """
 
     @_abc_1.abstractmethod

@@ -381,20 +381,74 @@ class FileChange(_message.Message):
     DELETED: FileChange.Kind.ValueType  # 3
     """It is removed."""
 
+    class _Omission:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _OmissionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[FileChange._Omission.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        OMISSION_UNSPECIFIED: FileChange._Omission.ValueType  # 0
+        """It has one, or the agent gave none."""
+        BINARY: FileChange._Omission.ValueType  # 1
+        """The file is not text."""
+        TOO_LARGE: FileChange._Omission.ValueType  # 2
+        """The diff is over 512 KiB, or a turn's or a rewind's smaller diffs have filled its event."""
+        MODE_ONLY: FileChange._Omission.ValueType  # 3
+        """Only its mode changes."""
+        IGNORED: FileChange._Omission.ValueType  # 4
+        """Git ignores the file, and an edit tool changed it. It is in no patch and no digest."""
+        MOVED_ONLY: FileChange._Omission.ValueType  # 5
+        """It is moved, with the same content."""
+        EMPTY: FileChange._Omission.ValueType  # 6
+        """An empty file is created or removed."""
+
+    class Omission(_Omission, metaclass=_OmissionEnumTypeWrapper):
+        """Why a change has no `diff`."""
+
+    OMISSION_UNSPECIFIED: FileChange.Omission.ValueType  # 0
+    """It has one, or the agent gave none."""
+    BINARY: FileChange.Omission.ValueType  # 1
+    """The file is not text."""
+    TOO_LARGE: FileChange.Omission.ValueType  # 2
+    """The diff is over 512 KiB, or a turn's or a rewind's smaller diffs have filled its event."""
+    MODE_ONLY: FileChange.Omission.ValueType  # 3
+    """Only its mode changes."""
+    IGNORED: FileChange.Omission.ValueType  # 4
+    """Git ignores the file, and an edit tool changed it. It is in no patch and no digest."""
+    MOVED_ONLY: FileChange.Omission.ValueType  # 5
+    """It is moved, with the same content."""
+    EMPTY: FileChange.Omission.ValueType  # 6
+    """An empty file is created or removed."""
+
     PATH_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
     DIFF_FIELD_NUMBER: _builtins.int
     OLD_PATH_FIELD_NUMBER: _builtins.int
+    ADDED_LINES_FIELD_NUMBER: _builtins.int
+    REMOVED_LINES_FIELD_NUMBER: _builtins.int
+    OMISSION_FIELD_NUMBER: _builtins.int
+    OLD_MODE_FIELD_NUMBER: _builtins.int
+    NEW_MODE_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """Relative to the session's `cwd` if the file is inside it, else absolute."""
     kind: Global___FileChange.Kind.ValueType
     """What happens to it."""
     diff: _builtins.str
-    """A unified diff, with `---` and `+++` headers. Empty for a binary file, and in a turn's or a
-    rewind's changes for a file over 1 MiB and for those past the first 8 MiB of diffs.
-    """
+    """A unified diff, with `---` and `+++` headers. It is for reading: bytes that are not UTF-8 are replaced."""
     old_path: _builtins.str
     """For a file that is moved, where it was."""
+    added_lines: _builtins.int
+    """How many lines the whole change adds, even if `diff` is left out or cut. Absent if lines were not
+    counted: for a binary or an ignored file, and in what an agent says of its own tool call.
+    """
+    removed_lines: _builtins.int
+    """How many lines it removes, likewise."""
+    omission: Global___FileChange.Omission.ValueType
+    """Why `diff` is empty."""
+    old_mode: _builtins.str
+    """If the mode changes: what it was, in octal as git writes it, such as `100644`; a link is `120000`."""
+    new_mode: _builtins.str
+    """If the mode changes: what it becomes."""
     def __init__(
         self,
         *,
@@ -402,12 +456,24 @@ class FileChange(_message.Message):
         kind: Global___FileChange.Kind.ValueType = ...,
         diff: _builtins.str = ...,
         old_path: _builtins.str = ...,
+        added_lines: _builtins.int | None = ...,
+        removed_lines: _builtins.int | None = ...,
+        omission: Global___FileChange.Omission.ValueType = ...,
+        old_mode: _builtins.str = ...,
+        new_mode: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_added_lines", b"_added_lines", "_removed_lines", b"_removed_lines", "added_lines", b"added_lines", "removed_lines", b"removed_lines"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["diff", b"diff", "kind", b"kind", "old_path", b"old_path", "path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_added_lines", b"_added_lines", "_removed_lines", b"_removed_lines", "added_lines", b"added_lines", "diff", b"diff", "kind", b"kind", "new_mode", b"new_mode", "old_mode", b"old_mode", "old_path", b"old_path", "omission", b"omission", "path", b"path", "removed_lines", b"removed_lines"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__added_lines: _TypeAlias = _typing.Literal["added_lines"]  # noqa: Y015
+    _WhichOneofArgType__added_lines: _TypeAlias = _typing.Literal["_added_lines", b"_added_lines"]  # noqa: Y015
+    _WhichOneofReturnType__removed_lines: _TypeAlias = _typing.Literal["removed_lines"]  # noqa: Y015
+    _WhichOneofArgType__removed_lines: _TypeAlias = _typing.Literal["_removed_lines", b"_removed_lines"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__added_lines) -> _WhichOneofReturnType__added_lines | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__removed_lines) -> _WhichOneofReturnType__removed_lines | None: ...
 
 Global___FileChange: _TypeAlias = FileChange  # noqa: Y015
 

@@ -25,9 +25,10 @@ _sym_db = _symbol_database.Default()
 from google.api import field_behavior_pb2 as google_dot_api_dot_field__behavior__pb2
 from sandlot.v1 import content_pb2 as sandlot_dot_v1_dot_content__pb2
 from sandlot.v1 import item_pb2 as sandlot_dot_v1_dot_item__pb2
+from sandlot.v1 import strategy_pb2 as sandlot_dot_v1_dot_strategy__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17sandlot/v1/rewind.proto\x12\nsandlot.v1\x1a\x1fgoogle/api/field_behavior.proto\x1a\x18sandlot/v1/content.proto\x1a\x15sandlot/v1/item.proto\"\xab\x01\n\x06Rewind\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07turn_id\x18\x02 \x01(\t\x12\x0f\n\x07undo_id\x18\x03 \x01(\t\x12,\n\x0c\x66ile_changes\x18\x04 \x03(\x0b\x32\x16.sandlot.v1.FileChange\x12\x1a\n\x12\x66orgotten_turn_ids\x18\x05 \x03(\t\x12)\n\ttruncated\x18\x06 \x03(\x0b\x32\x16.sandlot.v1.Truncation\"r\n\x14RewindSessionRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x0f\n\x07turn_id\x18\x02 \x01(\t\x12\x0f\n\x07undo_id\x18\x03 \x01(\t\x12\n\n\x02id\x18\x04 \x01(\t\x12\x12\n\nkeep_files\x18\x05 \x01(\x08\x42P\n\x0e\x64\x65v.sandlot.v1B\x0bRewindProtoP\x01Z\"sandlot.dev/go/sandlotv1;sandlotv1\xaa\x02\nSandlot.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17sandlot/v1/rewind.proto\x12\nsandlot.v1\x1a\x1fgoogle/api/field_behavior.proto\x1a\x18sandlot/v1/content.proto\x1a\x15sandlot/v1/item.proto\x1a\x19sandlot/v1/strategy.proto\"\xbe\x01\n\x06Rewind\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07turn_id\x18\x02 \x01(\t\x12\x0f\n\x07undo_id\x18\x03 \x01(\t\x12,\n\x0c\x66ile_changes\x18\x04 \x03(\x0b\x32\x16.sandlot.v1.FileChange\x12\x1a\n\x12\x66orgotten_turn_ids\x18\x05 \x03(\t\x12)\n\ttruncated\x18\x06 \x03(\x0b\x32\x16.sandlot.v1.Truncation\x12\x11\n\tconflicts\x18\x07 \x03(\t\"\x81\x01\n\x14RewindSessionRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x0f\n\x07turn_id\x18\x02 \x01(\t\x12\x0f\n\x07undo_id\x18\x03 \x01(\t\x12\n\n\x02id\x18\x04 \x01(\t\x12\x12\n\nkeep_files\x18\x05 \x01(\x08\x12\r\n\x05\x66orce\x18\x06 \x01(\x08\"\x8d\x01\n\x14PreviewRewindRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x0f\n\x07turn_id\x18\x02 \x01(\t\x12\x0f\n\x07undo_id\x18\x03 \x01(\t\x12\x12\n\nkeep_files\x18\x04 \x01(\x08\x12\x11\n\tpage_size\x18\x05 \x01(\x05\x12\x12\n\npage_token\x18\x06 \x01(\t\"\xc9\x01\n\rRewindPreview\x12,\n\x0c\x66ile_changes\x18\x01 \x03(\x0b\x32\x16.sandlot.v1.FileChange\x12\x11\n\tconflicts\x18\x02 \x03(\t\x12\x1a\n\x12\x66orgotten_turn_ids\x18\x03 \x03(\t\x12\x13\n\x0bswaps_agent\x18\x04 \x01(\x08\x12-\n\x0c\x61gent_choice\x18\x05 \x01(\x0b\x32\x17.sandlot.v1.AgentChoice\x12\x17\n\x0fnext_page_token\x18\x06 \x01(\tBP\n\x0e\x64\x65v.sandlot.v1B\x0bRewindProtoP\x01Z\"sandlot.dev/go/sandlotv1;sandlotv1\xaa\x02\nSandlot.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,8 +38,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\016dev.sandlot.v1B\013RewindProtoP\001Z\"sandlot.dev/go/sandlotv1;sandlotv1\252\002\nSandlot.V1'
   _globals['_REWINDSESSIONREQUEST'].fields_by_name['session_id']._loaded_options = None
   _globals['_REWINDSESSIONREQUEST'].fields_by_name['session_id']._serialized_options = b'\342A\001\002'
-  _globals['_REWIND']._serialized_start=122
-  _globals['_REWIND']._serialized_end=293
-  _globals['_REWINDSESSIONREQUEST']._serialized_start=295
-  _globals['_REWINDSESSIONREQUEST']._serialized_end=409
+  _globals['_PREVIEWREWINDREQUEST'].fields_by_name['session_id']._loaded_options = None
+  _globals['_PREVIEWREWINDREQUEST'].fields_by_name['session_id']._serialized_options = b'\342A\001\002'
+  _globals['_REWIND']._serialized_start=149
+  _globals['_REWIND']._serialized_end=339
+  _globals['_REWINDSESSIONREQUEST']._serialized_start=342
+  _globals['_REWINDSESSIONREQUEST']._serialized_end=471
+  _globals['_PREVIEWREWINDREQUEST']._serialized_start=474
+  _globals['_PREVIEWREWINDREQUEST']._serialized_end=615
+  _globals['_REWINDPREVIEW']._serialized_start=618
+  _globals['_REWINDPREVIEW']._serialized_end=819
 # @@protoc_insertion_point(module_scope)

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from sandlot.v1 import content_pb2 as _content_pb2
 from sandlot.v1 import item_pb2 as _item_pb2
+from sandlot.v1 import strategy_pb2 as _strategy_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -32,6 +33,7 @@ class Rewind(_message.Message):
     FILE_CHANGES_FIELD_NUMBER: _builtins.int
     FORGOTTEN_TURN_IDS_FIELD_NUMBER: _builtins.int
     TRUNCATED_FIELD_NUMBER: _builtins.int
+    CONFLICTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the session."""
     turn_id: _builtins.str
@@ -50,6 +52,10 @@ class Rewind(_message.Message):
     def truncated(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Truncation]:
         """The fields that were cut short."""
 
+    @_builtins.property
+    def conflicts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The files in which `force` overrode later work. Undoing the rewind brings that work back."""
+
     def __init__(
         self,
         *,
@@ -59,10 +65,11 @@ class Rewind(_message.Message):
         file_changes: _abc.Iterable[_item_pb2.FileChange] | None = ...,
         forgotten_turn_ids: _abc.Iterable[_builtins.str] | None = ...,
         truncated: _abc.Iterable[_content_pb2.Truncation] | None = ...,
+        conflicts: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["file_changes", b"file_changes", "forgotten_turn_ids", b"forgotten_turn_ids", "id", b"id", "truncated", b"truncated", "turn_id", b"turn_id", "undo_id", b"undo_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["conflicts", b"conflicts", "file_changes", b"file_changes", "forgotten_turn_ids", b"forgotten_turn_ids", "id", b"id", "truncated", b"truncated", "turn_id", b"turn_id", "undo_id", b"undo_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -79,16 +86,21 @@ class RewindSessionRequest(_message.Message):
     UNDO_ID_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     KEEP_FILES_FIELD_NUMBER: _builtins.int
+    FORCE_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """The session, which must be between turns and have a sandbox of its own."""
     turn_id: _builtins.str
     """Go back to just before this turn. If the agent was swapped since, it is swapped back."""
     undo_id: _builtins.str
-    """Go back to just before this rewind, which brings back all that it replaced."""
+    """Go back to just before this rewind, which takes back what it did."""
     id: _builtins.str
     """The id of this rewind. Made up if unset; choose one to make a retry safe."""
     keep_files: _builtins.bool
     """Rewind only the agent's memory. This works with checkpoints off too."""
+    force: _builtins.bool
+    """Where later work conflicts, put the earlier file back all the same. Without it, such a rewind changes
+    nothing and fails with the reason `REWIND_CONFLICT`.
+    """
     def __init__(
         self,
         *,
@@ -97,11 +109,104 @@ class RewindSessionRequest(_message.Message):
         undo_id: _builtins.str = ...,
         id: _builtins.str = ...,
         keep_files: _builtins.bool = ...,
+        force: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "keep_files", b"keep_files", "session_id", b"session_id", "turn_id", b"turn_id", "undo_id", b"undo_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["force", b"force", "id", b"id", "keep_files", b"keep_files", "session_id", b"session_id", "turn_id", b"turn_id", "undo_id", b"undo_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RewindSessionRequest: _TypeAlias = RewindSessionRequest  # noqa: Y015
+
+@_typing.final
+class PreviewRewindRequest(_message.Message):
+    """Asks what a rewind would do. Give either `turn_id` or `undo_id`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    TURN_ID_FIELD_NUMBER: _builtins.int
+    UNDO_ID_FIELD_NUMBER: _builtins.int
+    KEEP_FILES_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    """The session, which must be between turns and have a sandbox of its own."""
+    turn_id: _builtins.str
+    """As in RewindSessionRequest."""
+    undo_id: _builtins.str
+    """As in RewindSessionRequest."""
+    keep_files: _builtins.bool
+    """As in RewindSessionRequest."""
+    page_size: _builtins.int
+    """The most files to return: 100 if unset, 1,000 at most. A page may be shorter, to stay under 4 MiB."""
+    page_token: _builtins.str
+    """The `next_page_token` of the previous page; empty for the first."""
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        turn_id: _builtins.str = ...,
+        undo_id: _builtins.str = ...,
+        keep_files: _builtins.bool = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_files", b"keep_files", "page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id", "turn_id", b"turn_id", "undo_id", b"undo_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PreviewRewindRequest: _TypeAlias = PreviewRewindRequest  # noqa: Y015
+
+@_typing.final
+class RewindPreview(_message.Message):
+    """What a rewind would do now."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILE_CHANGES_FIELD_NUMBER: _builtins.int
+    CONFLICTS_FIELD_NUMBER: _builtins.int
+    FORGOTTEN_TURN_IDS_FIELD_NUMBER: _builtins.int
+    SWAPS_AGENT_FIELD_NUMBER: _builtins.int
+    AGENT_CHOICE_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    swaps_agent: _builtins.bool
+    """Whether the agent, or its model, endpoint or effort, would be swapped back."""
+    next_page_token: _builtins.str
+    """Gets the next page; empty on the last."""
+    @_builtins.property
+    def file_changes(self) -> _containers.RepeatedCompositeFieldContainer[_item_pb2.FileChange]:
+        """A page of what it would do to the workspace, by path. For a conflict, that is what `force` would do."""
+
+    @_builtins.property
+    def conflicts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The files in which later work conflicts; the first 1,000. If there are any, the rewind needs `force`."""
+
+    @_builtins.property
+    def forgotten_turn_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Every turn that the agent would have no memory of."""
+
+    @_builtins.property
+    def agent_choice(self) -> _strategy_pb2.AgentChoice:
+        """What the session would run with afterwards."""
+
+    def __init__(
+        self,
+        *,
+        file_changes: _abc.Iterable[_item_pb2.FileChange] | None = ...,
+        conflicts: _abc.Iterable[_builtins.str] | None = ...,
+        forgotten_turn_ids: _abc.Iterable[_builtins.str] | None = ...,
+        swaps_agent: _builtins.bool = ...,
+        agent_choice: _strategy_pb2.AgentChoice | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_choice", b"agent_choice"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_choice", b"agent_choice", "conflicts", b"conflicts", "file_changes", b"file_changes", "forgotten_turn_ids", b"forgotten_turn_ids", "next_page_token", b"next_page_token", "swaps_agent", b"swaps_agent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RewindPreview: _TypeAlias = RewindPreview  # noqa: Y015

@@ -209,7 +209,7 @@ class Turn(_message.Message):
     @_builtins.property
     def file_changes(self) -> _containers.RepeatedCompositeFieldContainer[_item_pb2.FileChange]:
         """All that changed in the workspace while it ran, by any tool or command, once it has ended. Files that
-        git would ignore are left out. Empty if `Session.checkpoints_off` is set.
+        git ignores are left out, unless an edit tool changed them. Empty if `Session.checkpoints_off` is set.
         """
 
     def __init__(

@@ -2,6 +2,7 @@ export * from "./sandlot/v1/agent_pb.js";
 export * from "./sandlot/v1/agent_service_pb.js";
 export * from "./sandlot/v1/content_pb.js";
 export * from "./sandlot/v1/delegation_pb.js";
+export * from "./sandlot/v1/diff_pb.js";
 export * from "./sandlot/v1/event_pb.js";
 export * from "./sandlot/v1/file_pb.js";
 export * from "./sandlot/v1/item_pb.js";

@@ -13,7 +13,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file sandlot/v1/item.proto.
  */
 export const file_sandlot_v1_item: GenFile = /*@__PURE__*/
-  fileDesc("ChVzYW5kbG90L3YxL2l0ZW0ucHJvdG8SCnNhbmRsb3QudjEimQQKBEl0ZW0SCgoCaWQYASABKAkSDwoHdHVybl9pZBgCIAEoCRIWCg5wYXJlbnRfaXRlbV9pZBgDIAEoCRInCgZzdGF0dXMYBCABKA4yFy5zYW5kbG90LnYxLkl0ZW0uU3RhdHVzEikKCXRydW5jYXRlZBgFIAMoCzIWLnNhbmRsb3QudjEuVHJ1bmNhdGlvbhIvCgx1c2VyX21lc3NhZ2UYCiABKAsyFy5zYW5kbG90LnYxLlVzZXJNZXNzYWdlSAASMQoNYWdlbnRfbWVzc2FnZRgLIAEoCzIYLnNhbmRsb3QudjEuQWdlbnRNZXNzYWdlSAASKgoJcmVhc29uaW5nGAwgASgLMhUuc2FuZGxvdC52MS5SZWFzb25pbmdIABIpCgl0b29sX2NhbGwYDSABKAsyFC5zYW5kbG90LnYxLlRvb2xDYWxsSAASIAoEcGxhbhgOIAEoCzIQLnNhbmRsb3QudjEuUGxhbkgAEiwKCmNvbXBhY3Rpb24YDyABKAsyFi5zYW5kbG90LnYxLkNvbXBhY3Rpb25IACJ1CgZTdGF0dXMSFgoSU1RBVFVTX1VOU1BFQ0lGSUVEEAASDwoLSU5fUFJPR1JFU1MQARIMCghERVRBQ0hFRBACEg0KCUNPTVBMRVRFRBADEgoKBkZBSUxFRBAEEgoKBkRFTklFRBAFEg0KCUNBTkNFTExFRBAGQgYKBGtpbmQiWwoLVXNlck1lc3NhZ2USDAoEdGV4dBgBIAEoCRIrCgthdHRhY2htZW50cxgCIAMoCzIWLnNhbmRsb3QudjEuQXR0YWNobWVudBIRCglnZW5lcmF0ZWQYAyABKAgiHAoMQWdlbnRNZXNzYWdlEgwKBHRleHQYASABKAkiGQoJUmVhc29uaW5nEgwKBHRleHQYASABKAki6wIKCFRvb2xDYWxsEgwKBG5hbWUYASABKAkSDQoFdGl0bGUYAiABKAkSLwoIY2F0ZWdvcnkYAyABKA4yHS5zYW5kbG90LnYxLlRvb2xDYWxsLkNhdGVnb3J5EhIKCmlucHV0X2pzb24YBCABKAkSDgoGb3V0cHV0GAUgASgJEiQKB2NvbW1hbmQYBiABKAsyEy5zYW5kbG90LnYxLkNvbW1hbmQSLAoMZmlsZV9jaGFuZ2VzGAcgAygLMhYuc2FuZGxvdC52MS5GaWxlQ2hhbmdlEg0KBXBhdGhzGAggAygJEhgKEGNoaWxkX3Nlc3Npb25faWQYRiABKAkicAoIQ2F0ZWdvcnkSGAoUQ0FURUdPUllfVU5TUEVDSUZJRUQQABILCgdDT01NQU5EEAESCAoERURJVBACEggKBFJFQUQQAxIHCgNXRUIQBBIHCgNNQ1AQBRIMCghTVUJBR0VOVBAGEgkKBU9USEVSEAciSgoHQ29tbWFuZBIMCgRsaW5lGAEgASgJEgsKA2N3ZBgCIAEoCRIWCglleGl0X2NvZGUYAyABKAVIAIgBAUIMCgpfZXhpdF9jb2RlIqkBCgpGaWxlQ2hhbmdlEgwKBHBhdGgYASABKAkSKQoEa2luZBgCIAEoDjIbLnNhbmRsb3QudjEuRmlsZUNoYW5nZS5LaW5kEgwKBGRpZmYYAyABKAkSEAoIb2xkX3BhdGgYBCABKAkiQgoES2luZBIUChBLSU5EX1VOU1BFQ0lGSUVEEAASCQoFQURERUQQARIMCghNT0RJRklFRBACEgsKB0RFTEVURUQQAyLAAQoEUGxhbhIkCgVzdGVwcxgBIAMoCzIVLnNhbmRsb3QudjEuUGxhbi5TdGVwGpEBCgRTdGVwEgwKBHRleHQYASABKAkSLAoGc3RhdHVzGAIgASgOMhwuc2FuZGxvdC52MS5QbGFuLlN0ZXAuU3RhdHVzIk0KBlN0YXR1cxIWChJTVEFUVVNfVU5TUEVDSUZJRUQQABILCgdQRU5ESU5HEAESDwoLSU5fUFJPR1JFU1MQAhINCglDT01QTEVURUQQAyJmCgpDb21wYWN0aW9uEhoKDXRva2Vuc19iZWZvcmUYASABKANIAIgBARIZCgx0b2tlbnNfYWZ0ZXIYAiABKANIAYgBAUIQCg5fdG9rZW5zX2JlZm9yZUIPCg1fdG9rZW5zX2FmdGVyIioKCUl0ZW1EZWx0YRIPCgdpdGVtX2lkGAEgASgJEgwKBHRleHQYAiABKAkiZAoQTGlzdEl0ZW1zUmVxdWVzdBIYCgpzZXNzaW9uX2lkGAEgASgJQgTiQQECEg8KB3R1cm5faWQYAiABKAkSEQoJcGFnZV9zaXplGAMgASgFEhIKCnBhZ2VfdG9rZW4YBCABKAkiZAoRTGlzdEl0ZW1zUmVzcG9uc2USHwoFaXRlbXMYASADKAsyEC5zYW5kbG90LnYxLkl0ZW0SFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEhUKDWxhc3Rfc2VxdWVuY2UYAyABKANCTgoOZGV2LnNhbmRsb3QudjFCCUl0ZW1Qcm90b1ABWiJzYW5kbG90LmRldi9nby9zYW5kbG90djE7c2FuZGxvdHYxqgIKU2FuZGxvdC5WMWIGcHJvdG8z", [file_google_api_field_behavior, file_sandlot_v1_content]);
+  fileDesc("ChVzYW5kbG90L3YxL2l0ZW0ucHJvdG8SCnNhbmRsb3QudjEimQQKBEl0ZW0SCgoCaWQYASABKAkSDwoHdHVybl9pZBgCIAEoCRIWCg5wYXJlbnRfaXRlbV9pZBgDIAEoCRInCgZzdGF0dXMYBCABKA4yFy5zYW5kbG90LnYxLkl0ZW0uU3RhdHVzEikKCXRydW5jYXRlZBgFIAMoCzIWLnNhbmRsb3QudjEuVHJ1bmNhdGlvbhIvCgx1c2VyX21lc3NhZ2UYCiABKAsyFy5zYW5kbG90LnYxLlVzZXJNZXNzYWdlSAASMQoNYWdlbnRfbWVzc2FnZRgLIAEoCzIYLnNhbmRsb3QudjEuQWdlbnRNZXNzYWdlSAASKgoJcmVhc29uaW5nGAwgASgLMhUuc2FuZGxvdC52MS5SZWFzb25pbmdIABIpCgl0b29sX2NhbGwYDSABKAsyFC5zYW5kbG90LnYxLlRvb2xDYWxsSAASIAoEcGxhbhgOIAEoCzIQLnNhbmRsb3QudjEuUGxhbkgAEiwKCmNvbXBhY3Rpb24YDyABKAsyFi5zYW5kbG90LnYxLkNvbXBhY3Rpb25IACJ1CgZTdGF0dXMSFgoSU1RBVFVTX1VOU1BFQ0lGSUVEEAASDwoLSU5fUFJPR1JFU1MQARIMCghERVRBQ0hFRBACEg0KCUNPTVBMRVRFRBADEgoKBkZBSUxFRBAEEgoKBkRFTklFRBAFEg0KCUNBTkNFTExFRBAGQgYKBGtpbmQiWwoLVXNlck1lc3NhZ2USDAoEdGV4dBgBIAEoCRIrCgthdHRhY2htZW50cxgCIAMoCzIWLnNhbmRsb3QudjEuQXR0YWNobWVudBIRCglnZW5lcmF0ZWQYAyABKAgiHAoMQWdlbnRNZXNzYWdlEgwKBHRleHQYASABKAkiGQoJUmVhc29uaW5nEgwKBHRleHQYASABKAki6wIKCFRvb2xDYWxsEgwKBG5hbWUYASABKAkSDQoFdGl0bGUYAiABKAkSLwoIY2F0ZWdvcnkYAyABKA4yHS5zYW5kbG90LnYxLlRvb2xDYWxsLkNhdGVnb3J5EhIKCmlucHV0X2pzb24YBCABKAkSDgoGb3V0cHV0GAUgASgJEiQKB2NvbW1hbmQYBiABKAsyEy5zYW5kbG90LnYxLkNvbW1hbmQSLAoMZmlsZV9jaGFuZ2VzGAcgAygLMhYuc2FuZGxvdC52MS5GaWxlQ2hhbmdlEg0KBXBhdGhzGAggAygJEhgKEGNoaWxkX3Nlc3Npb25faWQYRiABKAkicAoIQ2F0ZWdvcnkSGAoUQ0FURUdPUllfVU5TUEVDSUZJRUQQABILCgdDT01NQU5EEAESCAoERURJVBACEggKBFJFQUQQAxIHCgNXRUIQBBIHCgNNQ1AQBRIMCghTVUJBR0VOVBAGEgkKBU9USEVSEAciSgoHQ29tbWFuZBIMCgRsaW5lGAEgASgJEgsKA2N3ZBgCIAEoCRIWCglleGl0X2NvZGUYAyABKAVIAIgBAUIMCgpfZXhpdF9jb2RlItADCgpGaWxlQ2hhbmdlEgwKBHBhdGgYASABKAkSKQoEa2luZBgCIAEoDjIbLnNhbmRsb3QudjEuRmlsZUNoYW5nZS5LaW5kEgwKBGRpZmYYAyABKAkSEAoIb2xkX3BhdGgYBCABKAkSGAoLYWRkZWRfbGluZXMYBSABKAVIAIgBARIaCg1yZW1vdmVkX2xpbmVzGAYgASgFSAGIAQESMQoIb21pc3Npb24YByABKA4yHy5zYW5kbG90LnYxLkZpbGVDaGFuZ2UuT21pc3Npb24SEAoIb2xkX21vZGUYCCABKAkSEAoIbmV3X21vZGUYCSABKAkiQgoES2luZBIUChBLSU5EX1VOU1BFQ0lGSUVEEAASCQoFQURERUQQARIMCghNT0RJRklFRBACEgsKB0RFTEVURUQQAyJ2CghPbWlzc2lvbhIYChRPTUlTU0lPTl9VTlNQRUNJRklFRBAAEgoKBkJJTkFSWRABEg0KCVRPT19MQVJHRRACEg0KCU1PREVfT05MWRADEgsKB0lHTk9SRUQQBBIOCgpNT1ZFRF9PTkxZEAUSCQoFRU1QVFkQBkIOCgxfYWRkZWRfbGluZXNCEAoOX3JlbW92ZWRfbGluZXMiwAEKBFBsYW4SJAoFc3RlcHMYASADKAsyFS5zYW5kbG90LnYxLlBsYW4uU3RlcBqRAQoEU3RlcBIMCgR0ZXh0GAEgASgJEiwKBnN0YXR1cxgCIAEoDjIcLnNhbmRsb3QudjEuUGxhbi5TdGVwLlN0YXR1cyJNCgZTdGF0dXMSFgoSU1RBVFVTX1VOU1BFQ0lGSUVEEAASCwoHUEVORElORxABEg8KC0lOX1BST0dSRVNTEAISDQoJQ09NUExFVEVEEAMiZgoKQ29tcGFjdGlvbhIaCg10b2tlbnNfYmVmb3JlGAEgASgDSACIAQESGQoMdG9rZW5zX2FmdGVyGAIgASgDSAGIAQFCEAoOX3Rva2Vuc19iZWZvcmVCDwoNX3Rva2Vuc19hZnRlciIqCglJdGVtRGVsdGESDwoHaXRlbV9pZBgBIAEoCRIMCgR0ZXh0GAIgASgJImQKEExpc3RJdGVtc1JlcXVlc3QSGAoKc2Vzc2lvbl9pZBgBIAEoCUIE4kEBAhIPCgd0dXJuX2lkGAIgASgJEhEKCXBhZ2Vfc2l6ZRgDIAEoBRISCgpwYWdlX3Rva2VuGAQgASgJImQKEUxpc3RJdGVtc1Jlc3BvbnNlEh8KBWl0ZW1zGAEgAygLMhAuc2FuZGxvdC52MS5JdGVtEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCRIVCg1sYXN0X3NlcXVlbmNlGAMgASgDQk4KDmRldi5zYW5kbG90LnYxQglJdGVtUHJvdG9QAVoic2FuZGxvdC5kZXYvZ28vc2FuZGxvdHYxO3NhbmRsb3R2MaoCClNhbmRsb3QuVjFiBnByb3RvMw", [file_google_api_field_behavior, file_sandlot_v1_content]);
 
 /**
  * One entry of a transcript. It starts, may get deltas and updates, and completes exactly once.
@@ -460,8 +460,7 @@ export type FileChange = Message<"sandlot.v1.FileChange"> & {
   kind: FileChange_Kind;
 
   /**
-   * A unified diff, with `---` and `+++` headers. Empty for a binary file, and in a turn's or a
-   * rewind's changes for a file over 1 MiB and for those past the first 8 MiB of diffs.
+   * A unified diff, with `---` and `+++` headers. It is for reading: bytes that are not UTF-8 are replaced.
    *
    * @generated from field: string diff = 3;
    */
@@ -473,6 +472,42 @@ export type FileChange = Message<"sandlot.v1.FileChange"> & {
    * @generated from field: string old_path = 4;
    */
   oldPath: string;
+
+  /**
+   * How many lines the whole change adds, even if `diff` is left out or cut. Absent if lines were not
+   * counted: for a binary or an ignored file, and in what an agent says of its own tool call.
+   *
+   * @generated from field: optional int32 added_lines = 5;
+   */
+  addedLines?: number | undefined;
+
+  /**
+   * How many lines it removes, likewise.
+   *
+   * @generated from field: optional int32 removed_lines = 6;
+   */
+  removedLines?: number | undefined;
+
+  /**
+   * Why `diff` is empty.
+   *
+   * @generated from field: sandlot.v1.FileChange.Omission omission = 7;
+   */
+  omission: FileChange_Omission;
+
+  /**
+   * If the mode changes: what it was, in octal as git writes it, such as `100644`; a link is `120000`.
+   *
+   * @generated from field: string old_mode = 8;
+   */
+  oldMode: string;
+
+  /**
+   * If the mode changes: what it becomes.
+   *
+   * @generated from field: string new_mode = 9;
+   */
+  newMode: string;
 };
 
 /**
@@ -522,6 +557,68 @@ export enum FileChange_Kind {
  */
 export const FileChange_KindSchema: GenEnum<FileChange_Kind> = /*@__PURE__*/
   enumDesc(file_sandlot_v1_item, 6, 0);
+
+/**
+ * Why a change has no `diff`.
+ *
+ * @generated from enum sandlot.v1.FileChange.Omission
+ */
+export enum FileChange_Omission {
+  /**
+   * It has one, or the agent gave none.
+   *
+   * @generated from enum value: OMISSION_UNSPECIFIED = 0;
+   */
+  OMISSION_UNSPECIFIED = 0,
+
+  /**
+   * The file is not text.
+   *
+   * @generated from enum value: BINARY = 1;
+   */
+  BINARY = 1,
+
+  /**
+   * The diff is over 512 KiB, or a turn's or a rewind's smaller diffs have filled its event.
+   *
+   * @generated from enum value: TOO_LARGE = 2;
+   */
+  TOO_LARGE = 2,
+
+  /**
+   * Only its mode changes.
+   *
+   * @generated from enum value: MODE_ONLY = 3;
+   */
+  MODE_ONLY = 3,
+
+  /**
+   * Git ignores the file, and an edit tool changed it. It is in no patch and no digest.
+   *
+   * @generated from enum value: IGNORED = 4;
+   */
+  IGNORED = 4,
+
+  /**
+   * It is moved, with the same content.
+   *
+   * @generated from enum value: MOVED_ONLY = 5;
+   */
+  MOVED_ONLY = 5,
+
+  /**
+   * An empty file is created or removed.
+   *
+   * @generated from enum value: EMPTY = 6;
+   */
+  EMPTY = 6,
+}
+
+/**
+ * Describes the enum sandlot.v1.FileChange.Omission.
+ */
+export const FileChange_OmissionSchema: GenEnum<FileChange_Omission> = /*@__PURE__*/
+  enumDesc(file_sandlot_v1_item, 6, 1);
 
 /**
  * The agent's to-do list. A turn has at most one for each agent or sub-agent, updated as it changes.

@@ -9,13 +9,15 @@ import type { Truncation } from "./content_pb.js";
 import { file_sandlot_v1_content } from "./content_pb.js";
 import type { FileChange } from "./item_pb.js";
 import { file_sandlot_v1_item } from "./item_pb.js";
+import type { AgentChoice } from "./strategy_pb.js";
+import { file_sandlot_v1_strategy } from "./strategy_pb.js";
 import type { Message } from "@bufbuild/protobuf";
 
 /**
  * Describes the file sandlot/v1/rewind.proto.
  */
 export const file_sandlot_v1_rewind: GenFile = /*@__PURE__*/
-  fileDesc("ChdzYW5kbG90L3YxL3Jld2luZC5wcm90bxIKc2FuZGxvdC52MSKrAQoGUmV3aW5kEgoKAmlkGAEgASgJEg8KB3R1cm5faWQYAiABKAkSDwoHdW5kb19pZBgDIAEoCRIsCgxmaWxlX2NoYW5nZXMYBCADKAsyFi5zYW5kbG90LnYxLkZpbGVDaGFuZ2USGgoSZm9yZ290dGVuX3R1cm5faWRzGAUgAygJEikKCXRydW5jYXRlZBgGIAMoCzIWLnNhbmRsb3QudjEuVHJ1bmNhdGlvbiJyChRSZXdpbmRTZXNzaW9uUmVxdWVzdBIYCgpzZXNzaW9uX2lkGAEgASgJQgTiQQECEg8KB3R1cm5faWQYAiABKAkSDwoHdW5kb19pZBgDIAEoCRIKCgJpZBgEIAEoCRISCgprZWVwX2ZpbGVzGAUgASgIQlAKDmRldi5zYW5kbG90LnYxQgtSZXdpbmRQcm90b1ABWiJzYW5kbG90LmRldi9nby9zYW5kbG90djE7c2FuZGxvdHYxqgIKU2FuZGxvdC5WMWIGcHJvdG8z", [file_google_api_field_behavior, file_sandlot_v1_content, file_sandlot_v1_item]);
+  fileDesc("ChdzYW5kbG90L3YxL3Jld2luZC5wcm90bxIKc2FuZGxvdC52MSK+AQoGUmV3aW5kEgoKAmlkGAEgASgJEg8KB3R1cm5faWQYAiABKAkSDwoHdW5kb19pZBgDIAEoCRIsCgxmaWxlX2NoYW5nZXMYBCADKAsyFi5zYW5kbG90LnYxLkZpbGVDaGFuZ2USGgoSZm9yZ290dGVuX3R1cm5faWRzGAUgAygJEikKCXRydW5jYXRlZBgGIAMoCzIWLnNhbmRsb3QudjEuVHJ1bmNhdGlvbhIRCgljb25mbGljdHMYByADKAkigQEKFFJld2luZFNlc3Npb25SZXF1ZXN0EhgKCnNlc3Npb25faWQYASABKAlCBOJBAQISDwoHdHVybl9pZBgCIAEoCRIPCgd1bmRvX2lkGAMgASgJEgoKAmlkGAQgASgJEhIKCmtlZXBfZmlsZXMYBSABKAgSDQoFZm9yY2UYBiABKAgijQEKFFByZXZpZXdSZXdpbmRSZXF1ZXN0EhgKCnNlc3Npb25faWQYASABKAlCBOJBAQISDwoHdHVybl9pZBgCIAEoCRIPCgd1bmRvX2lkGAMgASgJEhIKCmtlZXBfZmlsZXMYBCABKAgSEQoJcGFnZV9zaXplGAUgASgFEhIKCnBhZ2VfdG9rZW4YBiABKAkiyQEKDVJld2luZFByZXZpZXcSLAoMZmlsZV9jaGFuZ2VzGAEgAygLMhYuc2FuZGxvdC52MS5GaWxlQ2hhbmdlEhEKCWNvbmZsaWN0cxgCIAMoCRIaChJmb3Jnb3R0ZW5fdHVybl9pZHMYAyADKAkSEwoLc3dhcHNfYWdlbnQYBCABKAgSLQoMYWdlbnRfY2hvaWNlGAUgASgLMhcuc2FuZGxvdC52MS5BZ2VudENob2ljZRIXCg9uZXh0X3BhZ2VfdG9rZW4YBiABKAlCUAoOZGV2LnNhbmRsb3QudjFCC1Jld2luZFByb3RvUAFaInNhbmRsb3QuZGV2L2dvL3NhbmRsb3R2MTtzYW5kbG90djGqAgpTYW5kbG90LlYxYgZwcm90bzM", [file_google_api_field_behavior, file_sandlot_v1_content, file_sandlot_v1_item, file_sandlot_v1_strategy]);
 
 /**
  * A session's files and its agent's memory were taken back to an earlier moment. The log keeps everything.
@@ -64,6 +66,13 @@ export type Rewind = Message<"sandlot.v1.Rewind"> & {
    * @generated from field: repeated sandlot.v1.Truncation truncated = 6;
    */
   truncated: Truncation[];
+
+  /**
+   * The files in which `force` overrode later work. Undoing the rewind brings that work back.
+   *
+   * @generated from field: repeated string conflicts = 7;
+   */
+  conflicts: string[];
 };
 
 /**
@@ -94,7 +103,7 @@ export type RewindSessionRequest = Message<"sandlot.v1.RewindSessionRequest"> & 
   turnId: string;
 
   /**
-   * Go back to just before this rewind, which brings back all that it replaced.
+   * Go back to just before this rewind, which takes back what it did.
    *
    * @generated from field: string undo_id = 3;
    */
@@ -113,6 +122,14 @@ export type RewindSessionRequest = Message<"sandlot.v1.RewindSessionRequest"> & 
    * @generated from field: bool keep_files = 5;
    */
   keepFiles: boolean;
+
+  /**
+   * Where later work conflicts, put the earlier file back all the same. Without it, such a rewind changes
+   * nothing and fails with the reason `REWIND_CONFLICT`.
+   *
+   * @generated from field: bool force = 6;
+   */
+  force: boolean;
 };
 
 /**
@@ -121,4 +138,116 @@ export type RewindSessionRequest = Message<"sandlot.v1.RewindSessionRequest"> & 
  */
 export const RewindSessionRequestSchema: GenMessage<RewindSessionRequest> = /*@__PURE__*/
   messageDesc(file_sandlot_v1_rewind, 1);
+
+/**
+ * Asks what a rewind would do. Give either `turn_id` or `undo_id`.
+ *
+ * @generated from message sandlot.v1.PreviewRewindRequest
+ */
+export type PreviewRewindRequest = Message<"sandlot.v1.PreviewRewindRequest"> & {
+  /**
+   * The session, which must be between turns and have a sandbox of its own.
+   *
+   * @generated from field: string session_id = 1;
+   */
+  sessionId: string;
+
+  /**
+   * As in RewindSessionRequest.
+   *
+   * @generated from field: string turn_id = 2;
+   */
+  turnId: string;
+
+  /**
+   * As in RewindSessionRequest.
+   *
+   * @generated from field: string undo_id = 3;
+   */
+  undoId: string;
+
+  /**
+   * As in RewindSessionRequest.
+   *
+   * @generated from field: bool keep_files = 4;
+   */
+  keepFiles: boolean;
+
+  /**
+   * The most files to return: 100 if unset, 1,000 at most. A page may be shorter, to stay under 4 MiB.
+   *
+   * @generated from field: int32 page_size = 5;
+   */
+  pageSize: number;
+
+  /**
+   * The `next_page_token` of the previous page; empty for the first.
+   *
+   * @generated from field: string page_token = 6;
+   */
+  pageToken: string;
+};
+
+/**
+ * Describes the message sandlot.v1.PreviewRewindRequest.
+ * Use `create(PreviewRewindRequestSchema)` to create a new message.
+ */
+export const PreviewRewindRequestSchema: GenMessage<PreviewRewindRequest> = /*@__PURE__*/
+  messageDesc(file_sandlot_v1_rewind, 2);
+
+/**
+ * What a rewind would do now.
+ *
+ * @generated from message sandlot.v1.RewindPreview
+ */
+export type RewindPreview = Message<"sandlot.v1.RewindPreview"> & {
+  /**
+   * A page of what it would do to the workspace, by path. For a conflict, that is what `force` would do.
+   *
+   * @generated from field: repeated sandlot.v1.FileChange file_changes = 1;
+   */
+  fileChanges: FileChange[];
+
+  /**
+   * The files in which later work conflicts; the first 1,000. If there are any, the rewind needs `force`.
+   *
+   * @generated from field: repeated string conflicts = 2;
+   */
+  conflicts: string[];
+
+  /**
+   * Every turn that the agent would have no memory of.
+   *
+   * @generated from field: repeated string forgotten_turn_ids = 3;
+   */
+  forgottenTurnIds: string[];
+
+  /**
+   * Whether the agent, or its model, endpoint or effort, would be swapped back.
+   *
+   * @generated from field: bool swaps_agent = 4;
+   */
+  swapsAgent: boolean;
+
+  /**
+   * What the session would run with afterwards.
+   *
+   * @generated from field: sandlot.v1.AgentChoice agent_choice = 5;
+   */
+  agentChoice?: AgentChoice | undefined;
+
+  /**
+   * Gets the next page; empty on the last.
+   *
+   * @generated from field: string next_page_token = 6;
+   */
+  nextPageToken: string;
+};
+
+/**
+ * Describes the message sandlot.v1.RewindPreview.
+ * Use `create(RewindPreviewSchema)` to create a new message.
+ */
+export const RewindPreviewSchema: GenMessage<RewindPreview> = /*@__PURE__*/
+  messageDesc(file_sandlot_v1_rewind, 3);
 

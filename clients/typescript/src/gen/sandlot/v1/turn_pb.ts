@@ -180,7 +180,7 @@ export type Turn = Message<"sandlot.v1.Turn"> & {
 
   /**
    * All that changed in the workspace while it ran, by any tool or command, once it has ended. Files that
-   * git would ignore are left out. Empty if `Session.checkpoints_off` is set.
+   * git ignores are left out, unless an edit tool changed them. Empty if `Session.checkpoints_off` is set.
    *
    * @generated from field: repeated sandlot.v1.FileChange file_changes = 40;
    */
