@@ -1002,11 +1002,11 @@ type Notice_Detail struct {
 	sizeCache     protoimpl.SizeCache
 	unknownFields protoimpl.UnknownFields
 
-	// BACKOFF and FALLBACK: the number of the attempt that follows, from 2. CHECK: of this run, from 1.
+	// RETRY, BACKOFF and FALLBACK: the number of the attempt that follows, from 2. CHECK: of this run, from 1.
 	Attempt int32 `protobuf:"varint,1,opt,name=attempt,proto3" json:"attempt,omitempty"`
-	// BACKOFF and FALLBACK: how the last attempt failed.
+	// RETRY, BACKOFF and FALLBACK: how the last attempt failed.
 	Error *TurnError `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
-	// BACKOFF: the pause.
+	// RETRY and BACKOFF: the pause.
 	Delay *durationpb.Duration `protobuf:"bytes,3,opt,name=delay,proto3" json:"delay,omitempty"`
 	// ROUTE and FALLBACK: who works from here on.
 	Choice *AgentChoice `protobuf:"bytes,4,opt,name=choice,proto3" json:"choice,omitempty"`

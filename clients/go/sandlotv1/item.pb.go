@@ -33,7 +33,8 @@ const (
 	Item_DETACHED Item_Status = 2
 	// Final: it ran to its end.
 	Item_COMPLETED Item_Status = 3
-	// Final: the tool failed, a command's exit code was not 0, or the turn failed around it.
+	// Final: the tool failed, a command's exit code was not 0, the model's reply did not finish, or the turn
+	// failed around it.
 	Item_FAILED Item_Status = 4
 	// Final: permission was refused, and the tool did not run.
 	Item_DENIED Item_Status = 5

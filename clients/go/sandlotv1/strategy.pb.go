@@ -34,7 +34,8 @@ type RetryPolicy struct {
 	// The pause before the first retry: 1 s if unset. Each further one is twice as long, and up to half of
 	// each is left out at random.
 	InitialBackoff *durationpb.Duration `protobuf:"bytes,2,opt,name=initial_backoff,json=initialBackoff,proto3" json:"initial_backoff,omitempty"`
-	// The longest pause: 60 s if unset, an hour at most.
+	// The longest pause: 60 s if unset, an hour at most. A pause is never shorter than the failure's
+	// `retry_after`; if that is longer than this, the fallbacks come at once.
 	MaxBackoff *durationpb.Duration `protobuf:"bytes,3,opt,name=max_backoff,json=maxBackoff,proto3" json:"max_backoff,omitempty"`
 	// Tried in order, once the retries are used up or are of no use, as with a refused key: 10 at most.
 	Fallbacks []*AgentChoice `protobuf:"bytes,4,rep,name=fallbacks,proto3" json:"fallbacks,omitempty"`

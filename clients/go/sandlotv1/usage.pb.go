@@ -22,7 +22,7 @@ const (
 )
 
 // What a turn or a session has used. The fields mean the same for every agent, and failed turns count.
-// What the agent does not report is absent, not zero.
+// What nobody reports is absent, not zero.
 type Usage struct {
 	state         protoimpl.MessageState
 	sizeCache     protoimpl.SizeCache
@@ -34,8 +34,8 @@ type Usage struct {
 	CachedInputTokens *int64 `protobuf:"varint,2,opt,name=cached_input_tokens,json=cachedInputTokens,proto3,oneof" json:"cached_input_tokens,omitempty"`
 	// Tokens the model produced, reasoning included.
 	OutputTokens *int64 `protobuf:"varint,3,opt,name=output_tokens,json=outputTokens,proto3,oneof" json:"output_tokens,omitempty"`
-	// The cost in US dollars: by the operator's prices if it set any for the model, else as the agent
-	// reports it, else by the provider's list prices.
+	// The cost in US dollars: by the operator's prices if it set any for the model, else as the provider
+	// reports it (or the agent, if there is no endpoint), else by list prices.
 	CostUsd *float64 `protobuf:"fixed64,4,opt,name=cost_usd,json=costUsd,proto3,oneof" json:"cost_usd,omitempty"`
 	// Tool calls started, those of sub-agents included.
 	ToolCalls int64 `protobuf:"varint,5,opt,name=tool_calls,json=toolCalls,proto3" json:"tool_calls,omitempty"`
@@ -118,7 +118,8 @@ func (x *Usage) GetWorkingTime() *durationpb.Duration {
 }
 
 // Upper bounds on Usage. A turn that passes one is interrupted and ends as LIMIT_REACHED. Tokens and cost
-// are known only after each model call, so they can be passed by one call. Unset means no bound.
+// are known only after each model call, so they can be passed by one call. Work that goes on after its turn
+// stays bound. Unset means no bound.
 type Budget struct {
 	state         protoimpl.MessageState
 	sizeCache     protoimpl.SizeCache

@@ -312,16 +312,16 @@ class Notice(_message.Message):
         PROFILE_FIELD_NUMBER: _builtins.int
         CHECK_RESULT_FIELD_NUMBER: _builtins.int
         attempt: _builtins.int
-        """BACKOFF and FALLBACK: the number of the attempt that follows, from 2. CHECK: of this run, from 1."""
+        """RETRY, BACKOFF and FALLBACK: the number of the attempt that follows, from 2. CHECK: of this run, from 1."""
         profile: _builtins.str
         """ROUTE: the profile that was chosen; empty if no route holds."""
         @_builtins.property
         def error(self) -> _turn_pb2.TurnError:
-            """BACKOFF and FALLBACK: how the last attempt failed."""
+            """RETRY, BACKOFF and FALLBACK: how the last attempt failed."""
 
         @_builtins.property
         def delay(self) -> _duration_pb2.Duration:
-            """BACKOFF: the pause."""
+            """RETRY and BACKOFF: the pause."""
 
         @_builtins.property
         def choice(self) -> _strategy_pb2.AgentChoice:

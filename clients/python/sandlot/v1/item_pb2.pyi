@@ -41,7 +41,9 @@ class Item(_message.Message):
         COMPLETED: Item._Status.ValueType  # 3
         """Final: it ran to its end."""
         FAILED: Item._Status.ValueType  # 4
-        """Final: the tool failed, a command's exit code was not 0, or the turn failed around it."""
+        """Final: the tool failed, a command's exit code was not 0, the model's reply did not finish, or the turn
+        failed around it.
+        """
         DENIED: Item._Status.ValueType  # 5
         """Final: permission was refused, and the tool did not run."""
         CANCELLED: Item._Status.ValueType  # 6
@@ -59,7 +61,9 @@ class Item(_message.Message):
     COMPLETED: Item.Status.ValueType  # 3
     """Final: it ran to its end."""
     FAILED: Item.Status.ValueType  # 4
-    """Final: the tool failed, a command's exit code was not 0, or the turn failed around it."""
+    """Final: the tool failed, a command's exit code was not 0, the model's reply did not finish, or the turn
+    failed around it.
+    """
     DENIED: Item.Status.ValueType  # 5
     """Final: permission was refused, and the tool did not run."""
     CANCELLED: Item.Status.ValueType  # 6

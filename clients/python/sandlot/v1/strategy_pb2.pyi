@@ -41,7 +41,9 @@ class RetryPolicy(_message.Message):
 
     @_builtins.property
     def max_backoff(self) -> _duration_pb2.Duration:
-        """The longest pause: 60 s if unset, an hour at most."""
+        """The longest pause: 60 s if unset, an hour at most. A pause is never shorter than the failure's
+        `retry_after`; if that is longer than this, the fallbacks come at once.
+        """
 
     @_builtins.property
     def fallbacks(self) -> _containers.RepeatedCompositeFieldContainer[Global___AgentChoice]:

@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
@@ -326,6 +327,7 @@ class TurnError(_message.Message):
     RETRYABLE_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     STDERR_TAIL_FIELD_NUMBER: _builtins.int
+    RETRY_AFTER_FIELD_NUMBER: _builtins.int
     kind: Global___TurnError.Kind.ValueType
     """What went wrong."""
     message: _builtins.str
@@ -336,6 +338,10 @@ class TurnError(_message.Message):
     """The agent's exit code, if its process ended; 128 plus the signal's number if a signal ended it."""
     stderr_tail: _builtins.str
     """The last few kilobytes that the agent wrote to its standard error, if its process ended."""
+    @_builtins.property
+    def retry_after(self) -> _duration_pb2.Duration:
+        """How long the provider asked to be left alone, if it did."""
+
     def __init__(
         self,
         *,
@@ -344,10 +350,11 @@ class TurnError(_message.Message):
         retryable: _builtins.bool = ...,
         exit_code: _builtins.int | None = ...,
         stderr_tail: _builtins.str = ...,
+        retry_after: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "retry_after", b"retry_after"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "kind", b"kind", "message", b"message", "retryable", b"retryable", "stderr_tail", b"stderr_tail"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "kind", b"kind", "message", b"message", "retry_after", b"retry_after", "retryable", b"retryable", "stderr_tail", b"stderr_tail"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -20,7 +20,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 @_typing.final
 class Usage(_message.Message):
     """What a turn or a session has used. The fields mean the same for every agent, and failed turns count.
-    What the agent does not report is absent, not zero.
+    What nobody reports is absent, not zero.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -38,8 +38,8 @@ class Usage(_message.Message):
     output_tokens: _builtins.int
     """Tokens the model produced, reasoning included."""
     cost_usd: _builtins.float
-    """The cost in US dollars: by the operator's prices if it set any for the model, else as the agent
-    reports it, else by the provider's list prices.
+    """The cost in US dollars: by the operator's prices if it set any for the model, else as the provider
+    reports it (or the agent, if there is no endpoint), else by list prices.
     """
     tool_calls: _builtins.int
     """Tool calls started, those of sub-agents included."""
@@ -83,7 +83,8 @@ Global___Usage: _TypeAlias = Usage  # noqa: Y015
 @_typing.final
 class Budget(_message.Message):
     """Upper bounds on Usage. A turn that passes one is interrupted and ends as LIMIT_REACHED. Tokens and cost
-    are known only after each model call, so they can be passed by one call. Unset means no bound.
+    are known only after each model call, so they can be passed by one call. Work that goes on after its turn
+    stays bound. Unset means no bound.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

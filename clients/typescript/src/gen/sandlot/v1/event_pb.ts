@@ -316,21 +316,21 @@ export const NoticeSchema: GenMessage<Notice> = /*@__PURE__*/
  */
 export type Notice_Detail = Message<"sandlot.v1.Notice.Detail"> & {
   /**
-   * BACKOFF and FALLBACK: the number of the attempt that follows, from 2. CHECK: of this run, from 1.
+   * RETRY, BACKOFF and FALLBACK: the number of the attempt that follows, from 2. CHECK: of this run, from 1.
    *
    * @generated from field: int32 attempt = 1;
    */
   attempt: number;
 
   /**
-   * BACKOFF and FALLBACK: how the last attempt failed.
+   * RETRY, BACKOFF and FALLBACK: how the last attempt failed.
    *
    * @generated from field: sandlot.v1.TurnError error = 2;
    */
   error?: TurnError | undefined;
 
   /**
-   * BACKOFF: the pause.
+   * RETRY and BACKOFF: the pause.
    *
    * @generated from field: google.protobuf.Duration delay = 3;
    */

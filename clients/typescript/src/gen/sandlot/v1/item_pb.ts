@@ -154,7 +154,8 @@ export enum Item_Status {
   COMPLETED = 3,
 
   /**
-   * Final: the tool failed, a command's exit code was not 0, or the turn failed around it.
+   * Final: the tool failed, a command's exit code was not 0, the model's reply did not finish, or the turn
+   * failed around it.
    *
    * @generated from enum value: FAILED = 4;
    */

@@ -38,7 +38,8 @@ export type RetryPolicy = Message<"sandlot.v1.RetryPolicy"> & {
   initialBackoff?: Duration | undefined;
 
   /**
-   * The longest pause: 60 s if unset, an hour at most.
+   * The longest pause: 60 s if unset, an hour at most. A pause is never shorter than the failure's
+   * `retry_after`; if that is longer than this, the fallbacks come at once.
    *
    * @generated from field: google.protobuf.Duration max_backoff = 3;
    */

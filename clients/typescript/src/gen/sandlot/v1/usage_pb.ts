@@ -16,7 +16,7 @@ export const file_sandlot_v1_usage: GenFile = /*@__PURE__*/
 
 /**
  * What a turn or a session has used. The fields mean the same for every agent, and failed turns count.
- * What the agent does not report is absent, not zero.
+ * What nobody reports is absent, not zero.
  *
  * @generated from message sandlot.v1.Usage
  */
@@ -43,8 +43,8 @@ export type Usage = Message<"sandlot.v1.Usage"> & {
   outputTokens?: bigint | undefined;
 
   /**
-   * The cost in US dollars: by the operator's prices if it set any for the model, else as the agent
-   * reports it, else by the provider's list prices.
+   * The cost in US dollars: by the operator's prices if it set any for the model, else as the provider
+   * reports it (or the agent, if there is no endpoint), else by list prices.
    *
    * @generated from field: optional double cost_usd = 4;
    */
@@ -74,7 +74,8 @@ export const UsageSchema: GenMessage<Usage> = /*@__PURE__*/
 
 /**
  * Upper bounds on Usage. A turn that passes one is interrupted and ends as LIMIT_REACHED. Tokens and cost
- * are known only after each model call, so they can be passed by one call. Unset means no bound.
+ * are known only after each model call, so they can be passed by one call. Work that goes on after its turn
+ * stays bound. Unset means no bound.
  *
  * @generated from message sandlot.v1.Budget
  */
