@@ -93,10 +93,9 @@ static_resources:
                       services: [sandlot.v1.AgentService, sandlot.v1.SandboxService]
                       max_response_body_size: 67108864  # 4 MiB of protobuf can be many times that as JSON
                       convert_grpc_status: true
-                      ignore_unknown_query_parameters: true
                       query_param_unescape_plus: true
                       url_unescape_spec: ALL_CHARACTERS
-                      request_validation_options: {reject_unknown_method: true}
+                      request_validation_options: {reject_unknown_method: true, reject_unknown_query_parameters: true}
                       print_options: {stream_newline_delimited: true, always_print_primitive_fields: true}
                   - name: router
                     typed_config:
@@ -111,12 +110,24 @@ static_resources:
                           filters:
                             - header_filter: {header: {name: content-type, string_match: {prefix: application/grpc}}}
                             - header_filter: {header: {name: x-envoy-original-path, present_match: false}}
+                    - filter:  # from envoy/fields.lua
+                        metadata_filter:
+                          matcher: {filter: refusal, path: [{key: reason}], value: {present_match: true}}
+                          match_if_key_not_found: false
+                      body_format_override:
+                        json_format:
+                          code: 3
+                          message: "%LOCAL_REPLY_BODY%"
+                          details:
+                            - "@type": &info type.googleapis.com/google.rpc.ErrorInfo
+                              domain: &domain sandlot.dev
+                              reason: "%DYNAMIC_METADATA(refusal:reason)%"
                     - filter: {status_code_filter: {comparison: {op: EQ, value: {default_value: 400, runtime_key: unused}}}}
                       body_format_override:
                         json_format:
                           code: 3
                           message: "The request is malformed: %LOCAL_REPLY_BODY% (see /openapi.json)"
-                          details: [{"@type": &info type.googleapis.com/google.rpc.ErrorInfo, domain: &domain sandlot.dev, reason: MALFORMED_REQUEST}]
+                          details: [{"@type": *info, domain: *domain, reason: MALFORMED_REQUEST}]
                     - filter: {status_code_filter: {comparison: {op: EQ, value: {default_value: 403, runtime_key: unused}}}}
                       body_format_override:
                         json_format:

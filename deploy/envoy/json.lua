@@ -1,7 +1,8 @@
 -- What Envoy's transcoder lacks: grpc-gateway's stream lines, server-sent events that resume, a token for
--- callers that cannot send headers, a reply to the wrong method, and /healthz.
+-- callers that cannot send headers, a reply to the wrong method or an unknown key, and /healthz.
 
-local ROUTES = require("envoy.routes")
+local ROUTES = require("envoy.routes").routes
+local check_fields = require("envoy.fields")
 local BYTE_ORDER_MARK = "\239\187\191"
 
 -- Requests ------------------------------------------------------------------------------------------------
@@ -34,32 +35,38 @@ local function refuse_method(request, methods)
 end
 
 -- The token leaves the path here, so that neither the server nor an access log sees it there.
+-- Returns the rest of the query.
 local function take_token(headers, path, query)
   local token, kept = nil, {}
   for parameter in query:gmatch("[^&]+") do
     local value = parameter:match("^access_token=(.*)")
     if value then token = value else kept[#kept + 1] = parameter end
   end
-  if not token then return end
+  if not token then return query end
   headers:replace(":path", #kept > 0 and path .. "?" .. table.concat(kept, "&") or path)
   token = token:gsub("%%(%x%x)", function(hex) return string.char(tonumber(hex, 16)) end)
   if headers:get(":method") == "GET" and not headers:get("authorization") and token:find("^[ -~]+$") then
     headers:replace("authorization", "Bearer " .. token)
   end
+  return table.concat(kept, "&")
 end
 
 -- Waiting for the whole body is what holds it to the route's limit: the transcoder would take any amount.
 local function read_json_body(request)
   local body = request:body()
-  local size = body and body:length() or 0
-  if size >= 3 and body:getBytes(0, 3) == BYTE_ORDER_MARK then body:setBytes(body:getBytes(3, size - 3)) end
+  local text = body and body:getBytes(0, body:length()) or ""
+  if text:sub(1, 3) == BYTE_ORDER_MARK then
+    text = text:sub(4)
+    body:setBytes(text)
+  end
+  return text
 end
 
 function envoy_on_request(request)
   local headers = request:headers()
   if (headers:get("content-type") or ""):find("^application/grpc") then return end
   local path, query = headers:get(":path"):match("^([^?]*)%??(.*)")
-  take_token(headers, path, query)
+  query = take_token(headers, path, query)
   if path == "/healthz" then return answer_health(request) end
 
   local methods = methods_of(path)
@@ -67,11 +74,17 @@ function envoy_on_request(request)
   local call = methods[headers:get(":method")]
   if not call then return refuse_method(request, methods) end
 
+  local refusal = check_fields(call, query, call.json_body and read_json_body(request) or "")
+  if refusal then
+    request:streamInfo():dynamicMetadata():set("refusal", "reason", refusal.reason)
+    return request:respond({[":status"] = "400"}, refusal.message)
+  end
+
   if call.json_stream then
     local wants_events = (headers:get("accept") or ""):lower():find("text/event-stream", 1, true)
     request:streamInfo():dynamicMetadata():set("sandlot", "stream", wants_events and "events" or "lines")
   end
-  if call.json_body then return read_json_body(request) end
+  if call.json_body then return end
   -- The transcoder drops it, and by it the server tells a whole upload from one that was cut short.
   local length = headers:get("content-length")
   if length then headers:replace("x-body-length", length) end

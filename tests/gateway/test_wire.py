@@ -138,7 +138,7 @@ def test_bodies_as_curl_sends_them(front, content, prompt):
 
 
 def test_paths_and_queries_reach_the_request(front):
-    front.http.get("/v1/sessions?labels=a%3Db+c&labels=d%3De&state=IDLE&pageSize=3&_=1").raise_for_status()
+    front.http.get("/v1/sessions?labels=a%3Db+c&labels=d%3De&state=IDLE&pageSize=3").raise_for_status()
     update = pb.UpdateSessionRequest(
         session_id="a b/é", session=pb.Session(model="m"), update_mask={"paths": ["model", "include_raw"]}
     )

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import anyio
 import grpc
 import structlog
 from google.protobuf import message_factory
@@ -19,10 +20,12 @@ from google.rpc import error_details_pb2, status_pb2
 
 from sandlot_server.errors import InvalidArgument, SandlotError, first_cause
 from sandlot_server.rpc.auth import Authenticator, Caller
+from sandlot_server.rpc.unknown import refuse_unknown
 from sandlot_server.sessions.observers import Telemetry
 
 ERROR_DOMAIN = "sandlot.dev"
 _MAX_MESSAGE_BYTES = 1200  # a status travels twice in the trailers, which clients cap at 8 KiB
+_LARGE_REQUEST_BYTES = 16 << 10  # a larger one may hold enough messages to hold up the event loop
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -69,16 +72,21 @@ class _Method:
         ]
         return getattr(grpc, f"{kinds[0]}_{kinds[1]}_rpc_method_handler")(self._handle)
 
-    def _parse(self, data: bytes) -> Message:
+    async def _parse(self, data: bytes) -> Message:
         kind = self.descriptor.input_type
         try:
-            return message_factory.GetMessageClass(kind).FromString(data)
+            request = message_factory.GetMessageClass(kind).FromString(data)
         except DecodeError:
             raise InvalidArgument("MALFORMED_REQUEST", f"The request is not a {kind.full_name}.") from None
+        if len(data) > _LARGE_REQUEST_BYTES:
+            await anyio.to_thread.run_sync(refuse_unknown, request)
+        else:
+            refuse_unknown(request)
+        return request
 
     async def _parse_each(self, pieces: AsyncIterator[bytes]) -> AsyncIterator[Message]:
         async for piece in pieces:
-            yield self._parse(piece)
+            yield await self._parse(piece)
 
     async def _handle(self, sent: bytes | AsyncIterator[bytes], context: Context) -> bytes | None:
         metadata = dict(tuple(context.invocation_metadata() or ()))
@@ -86,7 +94,7 @@ class _Method:
         try:
             with self.telemetry.call(self._name, metadata):
                 caller = self.auth.identify(str(metadata.get("authorization", "")))
-                request = self._parse(sent) if isinstance(sent, bytes) else self._parse_each(sent)
+                request = await self._parse(sent) if isinstance(sent, bytes) else self._parse_each(sent)
                 caller.authorize(self.descriptor, request if isinstance(request, Message) else None)
                 result = self.function(request, Call(caller, metadata))
                 if not self.descriptor.server_streaming:

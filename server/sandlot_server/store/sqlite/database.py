@@ -22,12 +22,14 @@ Work = Callable[[sqlite3.Connection], T]
 class _Job(NamedTuple):
     work: Work[Any]
     alone: bool
+    sync: bool
     result: asyncio.Future[Any]
 
 
 class Database:
     def __init__(self, path: Path, survive_power_loss: bool) -> None:
         self._path = path
+        self._sync_all = survive_power_loss
         self.reserve = Reserve(path.with_name(f"{path.name}-reserve"))
         if self.reserve.disk_is_full():
             self.reserve.release()
@@ -39,7 +41,7 @@ class Database:
                 {"PRAGMA auto_vacuum = INCREMENTAL;" if version == 0 else ""}
                 PRAGMA journal_mode = WAL;
                 PRAGMA journal_size_limit = {16 << 20};
-                PRAGMA synchronous = {"FULL" if survive_power_loss else "NORMAL"};
+                PRAGMA synchronous = FULL;
                 PRAGMA secure_delete = ON;
             """)
             schema.migrate(self._writer, version)
@@ -55,13 +57,14 @@ class Database:
         self._thread = threading.Thread(target=self._write_forever, name="sqlite-writer", daemon=True)
         self._thread.start()
 
-    def write(self, work: Work[T], *, alone: bool = False) -> asyncio.Future[T]:
+    def write(self, work: Work[T], *, alone: bool = False, sync: bool = True) -> asyncio.Future[T]:
         """Runs `work` in a shared transaction, or `alone` outside any.
 
-        It may raise SandlotError only before it has changed anything.
+        It may raise SandlotError only before it has changed anything. Without `sync` it does not wait for the
+        disk, which it reaches with the next write that does.
         """
         result: asyncio.Future[T] = self._loop.create_future()
-        self._jobs.put(_Job(work, alone, result))
+        self._jobs.put(_Job(work, alone, sync or self._sync_all, result))
         return result
 
     async def read(self, work: Work[T]) -> T:
@@ -115,6 +118,8 @@ class Database:
         """Each job's result, or its exception."""
         results: list[Any] = []
         try:
+            level = "FULL" if any(job.sync for job in group) else "NORMAL"
+            self._writer.execute(f"PRAGMA synchronous = {level}")
             if not group[0].alone:
                 self._writer.execute("BEGIN IMMEDIATE")
             for job in group:

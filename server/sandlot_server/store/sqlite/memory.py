@@ -20,7 +20,7 @@ class MemoryDatabase:
         self._db.executescript("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA temp_store = MEMORY;")
         schema.migrate(self._db, 0)
 
-    def write(self, work: Work[T], *, alone: bool = False) -> asyncio.Future[T]:
+    def write(self, work: Work[T], *, alone: bool = False, sync: bool = True) -> asyncio.Future[T]:
         result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         try:
             with self._db:

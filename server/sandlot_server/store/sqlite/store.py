@@ -99,23 +99,28 @@ class SqliteStore(SqlStore):
             return db.execute(sql, (position, _ERASE_ROWS)).rowcount
 
         for table in SESSION_TABLES:
-            while await self._insist(partial(erase_some, table)) == _ERASE_ROWS:
+            while await self._insist(partial(erase_some, table), sync=False) == _ERASE_ROWS:
                 pass
         await self._change("DELETE FROM sessions WHERE position = ?", position)
         while await self._insist(_give_space_back, alone=True):
             pass
 
     def _commit(self, session_id: str, batch: Batch, changes: Changes) -> asyncio.Future[None]:
-        return self._db.write(partial(_append, session_id, batch, changes))
+        # No reply and no step of an agent waits for a delta, and a draft counts only once it is published.
+        only_deltas = not (batch.notes or batch.contents) and all(
+            event.HasField("item_delta") for event in batch.events
+        )
+        sync = not (only_deltas or session_id.startswith(DRAFT_PREFIX))
+        return self._db.write(partial(_append, session_id, batch, changes), sync=sync)
 
     async def _change(self, sql: str, *values: object) -> int:
         return await self._insist(lambda db: db.execute(sql, values).rowcount)
 
-    async def _insist(self, work: Work[int], *, alone: bool = False) -> int:
+    async def _insist(self, work: Work[int], *, alone: bool = False, sync: bool = True) -> int:
         """For writes that are small or free space. One that finds the disk full frees the reserve."""
         with suppress(ResourceExhausted):
-            return await self._db.write(work, alone=alone)
-        return await self._db.write(work, alone=alone)
+            return await self._db.write(work, alone=alone, sync=sync)
+        return await self._db.write(work, alone=alone, sync=sync)
 
     async def _rows(
         self, sql: str, *values: object, session_id: str | None = None, max_bytes: int | None = None
