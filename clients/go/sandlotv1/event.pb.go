@@ -48,7 +48,7 @@ const (
 	Notice_NETWORK_DENIED Notice_Kind = 8
 	// A process was killed for passing the sandbox's memory limit.
 	Notice_OUT_OF_MEMORY Notice_Kind = 9
-	// The session moved to a replica that cannot reach its workspace, and goes on in another folder.
+	// The session's workspace is gone, and it goes on in another folder, as `allow_empty_workspace` asked.
 	Notice_WORKSPACE_LOST Notice_Kind = 15
 	// A route chose who runs the turn, or the session is back with its own agent and model.
 	Notice_ROUTE Notice_Kind = 20

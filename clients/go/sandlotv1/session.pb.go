@@ -249,7 +249,8 @@ type Session struct {
 	Budget *Budget `protobuf:"bytes,17,opt,name=budget,proto3" json:"budget,omitempty"`
 	// Keep the agent's native messages, in `Event.raw_json`. Deltas are then not merged.
 	IncludeRaw bool `protobuf:"varint,18,opt,name=include_raw,json=includeRaw,proto3" json:"include_raw,omitempty"`
-	// A name from ListProfiles. It supplies the settings that are unset here, `agent` included.
+	// A name from ListProfiles. It supplies the settings that are unset here, field by field at any depth,
+	// `agent` included. Maps and permission rules are joined.
 	Profile string `protobuf:"bytes,30,opt,name=profile,proto3" json:"profile,omitempty"`
 	// What to do when the agent or its model fails in a turn. If unset, the turn fails.
 	RetryPolicy *RetryPolicy `protobuf:"bytes,31,opt,name=retry_policy,json=retryPolicy,proto3" json:"retry_policy,omitempty"`
@@ -998,8 +999,9 @@ type UpdateSessionRequest struct {
 	SessionId string `protobuf:"bytes,1,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
 	// The new values.
 	Session *Session `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
-	// The top-level fields to replace; if unset, those that are set in `session`. `labels`,
-	// `permission_policy`, `budget` and `include_raw` can change at any time, the others between turns.
+	// The fields to replace, even with empty values, such as `labels` or `budget.max_tokens`. If unset, what is
+	// set in `session` is merged in, field by field, and the rest stays. `labels`, `permission_policy`,
+	// `budget` and `include_raw` can change at any time, the others between turns.
 	// Changing `agent` also resets `model`, `endpoint` and `effort`, unless they are given.
 	UpdateMask *fieldmaskpb.FieldMask `protobuf:"bytes,3,opt,name=update_mask,json=updateMask,proto3" json:"update_mask,omitempty"`
 }

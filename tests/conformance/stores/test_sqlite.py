@@ -1,10 +1,11 @@
 """Which of SQLite's commits wait for the disk, as the kernel sees it."""
 
-import shutil
 import subprocess
 import sys
 
 import pytest
+
+from tests.support.programs import find
 
 WRITES = """
 import anyio, os, sys
@@ -33,8 +34,8 @@ anyio.run(main)
 @pytest.mark.system
 @pytest.mark.parametrize("deltas_too", [False, True])
 def test_every_commit_is_synced_but_one_of_deltas_alone(tmp_path, deltas_too):
-    assert shutil.which("strace"), "This test needs strace."
-    trace = ["strace", "--follow-forks", "--trace=fsync,fdatasync,umask", f"--output={tmp_path / 'trace'}"]
+    strace = find("strace", "apt-get install strace")
+    trace = [strace, "--follow-forks", "--trace=fsync,fdatasync,umask", f"--output={tmp_path / 'trace'}"]
     subprocess.run([*trace, sys.executable, "-c", WRITES, tmp_path / "store.db", str(deltas_too)], check=True)
     writes = (tmp_path / "trace").read_text().split("umask(022")[-6:-1]
     assert ["sync(" in calls for calls in writes] == [True, deltas_too, True, True, True]

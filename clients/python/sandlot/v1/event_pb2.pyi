@@ -255,7 +255,7 @@ class Notice(_message.Message):
         OUT_OF_MEMORY: Notice._Kind.ValueType  # 9
         """A process was killed for passing the sandbox's memory limit."""
         WORKSPACE_LOST: Notice._Kind.ValueType  # 15
-        """The session moved to a replica that cannot reach its workspace, and goes on in another folder."""
+        """The session's workspace is gone, and it goes on in another folder, as `allow_empty_workspace` asked."""
         ROUTE: Notice._Kind.ValueType  # 20
         """A route chose who runs the turn, or the session is back with its own agent and model."""
         BACKOFF: Notice._Kind.ValueType  # 21
@@ -289,7 +289,7 @@ class Notice(_message.Message):
     OUT_OF_MEMORY: Notice.Kind.ValueType  # 9
     """A process was killed for passing the sandbox's memory limit."""
     WORKSPACE_LOST: Notice.Kind.ValueType  # 15
-    """The session moved to a replica that cannot reach its workspace, and goes on in another folder."""
+    """The session's workspace is gone, and it goes on in another folder, as `allow_empty_workspace` asked."""
     ROUTE: Notice.Kind.ValueType  # 20
     """A route chose who runs the turn, or the session is back with its own agent and model."""
     BACKOFF: Notice.Kind.ValueType  # 21

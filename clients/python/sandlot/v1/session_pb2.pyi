@@ -221,7 +221,9 @@ class Session(_message.Message):
     include_raw: _builtins.bool
     """Keep the agent's native messages, in `Event.raw_json`. Deltas are then not merged."""
     profile: _builtins.str
-    """A name from ListProfiles. It supplies the settings that are unset here, `agent` included."""
+    """A name from ListProfiles. It supplies the settings that are unset here, field by field at any depth,
+    `agent` included. Maps and permission rules are joined.
+    """
     trust_workspace: _builtins.bool
     """Lets the agent load the repository's own MCP servers, skills, hooks, commands and sub-agents, which can
     run programs without asking. The repository's instructions, such as AGENTS.md, reach it either way.
@@ -650,8 +652,9 @@ class UpdateSessionRequest(_message.Message):
 
     @_builtins.property
     def update_mask(self) -> _field_mask_pb2.FieldMask:
-        """The top-level fields to replace; if unset, those that are set in `session`. `labels`,
-        `permission_policy`, `budget` and `include_raw` can change at any time, the others between turns.
+        """The fields to replace, even with empty values, such as `labels` or `budget.max_tokens`. If unset, what is
+        set in `session` is merged in, field by field, and the rest stays. `labels`, `permission_policy`,
+        `budget` and `include_raw` can change at any time, the others between turns.
         Changing `agent` also resets `model`, `endpoint` and `effort`, unless they are given.
         """
 

@@ -128,6 +128,7 @@ class Turn(_message.Message):
     BUDGET_FIELD_NUMBER: _builtins.int
     VARIABLES_FIELD_NUMBER: _builtins.int
     CHECK_FIELD_NUMBER: _builtins.int
+    ALLOW_EMPTY_WORKSPACE_FIELD_NUMBER: _builtins.int
     SESSION_ID_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     STOP_REASON_FIELD_NUMBER: _builtins.int
@@ -153,6 +154,10 @@ class Turn(_message.Message):
     """A JSON Schema. The agent is asked for a value that meets it, which Sandlot checks: see `output_json`."""
     max_output_retries: _builtins.int
     """How often the agent is asked to correct a value that fails the schema: 2 if unset, 10 at most."""
+    allow_empty_workspace: _builtins.bool
+    """If the workspace is a folder that the server made, and it was removed or left on another replica: go on
+    in an empty one. Otherwise the turn fails.
+    """
     session_id: _builtins.str
     """The session."""
     state: Global___Turn.State.ValueType
@@ -225,6 +230,7 @@ class Turn(_message.Message):
         budget: _usage_pb2.Budget | None = ...,
         variables: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         check: _strategy_pb2.Check | None = ...,
+        allow_empty_workspace: _builtins.bool = ...,
         session_id: _builtins.str = ...,
         state: Global___Turn.State.ValueType = ...,
         stop_reason: Global___Turn.StopReason.ValueType = ...,
@@ -241,7 +247,7 @@ class Turn(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries", "budget", b"budget", "check", b"check", "check_result", b"check_result", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "max_output_retries", b"max_output_retries", "start_time", b"start_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries", "attachments", b"attachments", "budget", b"budget", "check", b"check", "check_result", b"check_result", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "fail_if_busy", b"fail_if_busy", "file_changes", b"file_changes", "id", b"id", "max_output_retries", b"max_output_retries", "output_json", b"output_json", "output_schema_json", b"output_schema_json", "output_text", b"output_text", "prompt", b"prompt", "session_id", b"session_id", "start_time", b"start_time", "state", b"state", "stop_reason", b"stop_reason", "truncated", b"truncated", "usage", b"usage", "variables", b"variables"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries", "allow_empty_workspace", b"allow_empty_workspace", "attachments", b"attachments", "budget", b"budget", "check", b"check", "check_result", b"check_result", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "fail_if_busy", b"fail_if_busy", "file_changes", b"file_changes", "id", b"id", "max_output_retries", b"max_output_retries", "output_json", b"output_json", "output_schema_json", b"output_schema_json", "output_text", b"output_text", "prompt", b"prompt", "session_id", b"session_id", "start_time", b"start_time", "state", b"state", "stop_reason", b"stop_reason", "truncated", b"truncated", "usage", b"usage", "variables", b"variables"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_output_retries: _TypeAlias = _typing.Literal["max_output_retries"]  # noqa: Y015
     _WhichOneofArgType__max_output_retries: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries"]  # noqa: Y015

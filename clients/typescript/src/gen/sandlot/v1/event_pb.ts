@@ -442,7 +442,7 @@ export enum Notice_Kind {
   OUT_OF_MEMORY = 9,
 
   /**
-   * The session moved to a replica that cannot reach its workspace, and goes on in another folder.
+   * The session's workspace is gone, and it goes on in another folder, as `allow_empty_workspace` asked.
    *
    * @generated from enum value: WORKSPACE_LOST = 15;
    */

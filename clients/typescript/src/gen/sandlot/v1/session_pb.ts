@@ -171,7 +171,8 @@ export type Session = Message<"sandlot.v1.Session"> & {
   includeRaw: boolean;
 
   /**
-   * A name from ListProfiles. It supplies the settings that are unset here, `agent` included.
+   * A name from ListProfiles. It supplies the settings that are unset here, field by field at any depth,
+   * `agent` included. Maps and permission rules are joined.
    *
    * @generated from field: string profile = 30;
    */
@@ -637,8 +638,9 @@ export type UpdateSessionRequest = Message<"sandlot.v1.UpdateSessionRequest"> & 
   session?: Session | undefined;
 
   /**
-   * The top-level fields to replace; if unset, those that are set in `session`. `labels`,
-   * `permission_policy`, `budget` and `include_raw` can change at any time, the others between turns.
+   * The fields to replace, even with empty values, such as `labels` or `budget.max_tokens`. If unset, what is
+   * set in `session` is merged in, field by field, and the rest stays. `labels`, `permission_policy`,
+   * `budget` and `include_raw` can change at any time, the others between turns.
    * Changing `agent` also resets `model`, `endpoint` and `effort`, unless they are given.
    *
    * @generated from field: google.protobuf.FieldMask update_mask = 3;
