@@ -18,6 +18,7 @@ from pathlib import Path
 
 from sandlot_server.models import scripted
 from sandlot_server.models.scripted import conversation as model
+from sandlot_server.models.scripted.arrivals import Arrivals
 from sandlot_server.models.scripted.directives import Script
 from sandlot_server.models.scripted.engine import reply_to
 
@@ -99,8 +100,8 @@ class Amp:
         entries = [model.SystemText("\n".join([(CONFIG / "AGENTS.md").read_text(), *skills]))]
         entries += map(model.UserText, prompts)
         while True:
-            reply = reply_to(model.Conversation("amp", entries, self.tools, self.mode), Script())
-            blocks = [to_block(block) for block in reply]
+            reply = reply_to(model.Conversation("amp", entries, self.tools, self.mode), Script(), Arrivals())
+            blocks = [to_block(block) for block in reply.blocks]
             last = blocks[-1]
             stop_reason = "tool_use" if last["type"] == "tool_use" else "end_turn"
             self.say("assistant", blocks, parent, stop_reason=stop_reason, usage=USAGE)
@@ -187,7 +188,7 @@ def main():
     except model.Failure as failure:
         error = f"{failure.status} {failure.message}"
         amp.emit("result", subtype="error_during_execution", is_error=True, error=error)
-    except model.Hang:
+    except model.Interruption:
         amp.say("assistant", [{"type": "text", "text": "Hanging"}], None)
         threading.Event().wait()
 

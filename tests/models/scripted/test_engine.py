@@ -1,6 +1,7 @@
 import pytest
 
 from sandlot_server.errors import InvalidArgument
+from sandlot_server.models.scripted.arrivals import Arrivals
 from sandlot_server.models.scripted.conversation import (
     Call,
     Conversation,
@@ -33,7 +34,7 @@ def reply(*entries, tools=TOOLS, script=None):
         else ("thought", "".join(it.deltas))
         if isinstance(it, Thought)
         else "".join(it.deltas)
-        for it in reply_to(Conversation("m", entries, tools), script or Script())
+        for it in reply_to(Conversation("m", entries, tools), script or Script(), Arrivals()).blocks
     ]
 
 

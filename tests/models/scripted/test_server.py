@@ -1,6 +1,7 @@
 """One conversation in each wire format. The adapters' tests show that real agents accept the replies."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -18,47 +19,63 @@ SHELL = {"name": "bash", "parameters": {"properties": {"command": {}}}}
 
 def messages(prompt, results):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PNG}}
-    parts = [
-        {"type": "text", "text": prompt},
-        image,
-        *({"type": "tool_result", "content": it} for it in results),
-    ]
+    history = [{"role": "user", "content": [{"type": "text", "text": prompt}, image]}]
+    for it in results:
+        history += [
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "c"}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": it}]},
+        ]
     return {
         "system": "Be brief.",
         "output_config": {"effort": "low"},
-        "messages": [{"role": "user", "content": parts}],
+        "messages": history,
         "tools": [{"name": "bash", "input_schema": SHELL["parameters"]}],
     }
 
 
 def responses(prompt, results):
     parts = [{"type": "input_text", "text": prompt}, {"type": "input_image", "image_url": PNG_URL}]
-    outputs = [{"type": "function_call_output", "output": it} for it in results]
+    history = [{"role": "user", "content": parts}]
+    for it in results:
+        history += [
+            {"type": "function_call", "call_id": "c"},
+            {"type": "function_call_output", "call_id": "c", "output": it},
+        ]
     return {
         "instructions": "Be brief.",
         "reasoning": {"effort": "low"},
-        "input": [{"role": "user", "content": parts}, *outputs],
+        "input": history,
         "tools": [{"type": "function", **SHELL}],
     }
 
 
 def chat(prompt, results):
     parts = [{"type": "text", "text": prompt}, {"type": "image_url", "image_url": {"url": PNG_URL}}]
-    start = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": parts}]
+    history = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": parts}]
+    for it in results:
+        history += [
+            {"role": "assistant", "tool_calls": [{"id": "c"}]},
+            {"role": "tool", "tool_call_id": "c", "content": it},
+        ]
     return {
         "reasoning_effort": "low",
-        "messages": start + [{"role": "tool", "content": it} for it in results],
+        "messages": history,
         "tools": [{"type": "function", "function": SHELL}],
     }
 
 
 def gemini(prompt, results):
     parts = [{"text": prompt}, {"inlineData": {"mimeType": "image/png", "data": PNG}}]
-    parts += [{"functionResponse": {"response": {"output": it}}} for it in results]
+    history = [{"role": "user", "parts": parts}]
+    for it in results:
+        history += [
+            {"role": "model", "parts": [{"functionCall": {"name": "bash"}}]},
+            {"role": "user", "parts": [{"functionResponse": {"response": {"output": it}}}]},
+        ]
     return {
         "systemInstruction": {"parts": [{"text": "Be brief."}]},
         "generationConfig": {"thinkingConfig": {"thinkingLevel": "LOW"}},
-        "contents": [{"role": "user", "parts": parts}],
+        "contents": history,
         "tools": [{"functionDeclarations": [SHELL]}],
     }
 
@@ -180,3 +197,74 @@ def test_bodies_are_taken_up_to_the_limit(client):
     body = json.dumps({"model": "m", "input": "SAY hi"}).encode()
     assert client.post("/v1/responses", content=body.ljust(MAX_BODY_BYTES - 1)).status_code == 200
     assert client.post("/v1/responses", content=body.ljust(MAX_BODY_BYTES + 1)).status_code == 413
+
+
+def said(api, response):
+    return "".join(values(list(events(response.raise_for_status().text.split("\n"))), api.delta))
+
+
+def test_an_outage_passes_and_comes_again_for_the_next_call_like_it(client, api):
+    request = api.request("OUTAGE 2 503\nCALLS", stream=True)
+    for _ in range(2):
+        first, second, third = (client.post(**request) for _ in range(3))
+        assert (first.status_code, second.status_code, said(api, third)) == (503, 503, "CALLS 3")
+        assert "retry-after" not in first.headers
+    request = api.request("OUTAGE 1 drop\nSLOW 0.01\nCALLS", stream=True)
+    with pytest.raises(httpx.RemoteProtocolError):
+        client.post(**request)
+    assert said(api, client.post(**request)) == "CALLS 2"
+
+
+def test_a_rate_limit_says_how_long_to_wait(client, api):
+    response = client.post(**api.request("RATE_LIMIT 7200"))
+    waits = values(response.json(), "retryDelay") + response.headers.get_list("retry-after")
+    assert (response.status_code, waits) == (429, ["7200s" if api.body is gemini else "7200"])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "words"),
+    [
+        ("QUOTA", "quota|credit balance"),
+        ("REFUSE images", "image"),
+        ("REFUSE rude\nSAY rude", "policy|invalid argument"),
+        ("WINDOW 10\nSAY " + "x" * 66, r"20\b.*10\b|10\b.*20\b"),
+    ],
+)
+def test_refusals(client, api, prompt, words):
+    response = client.post(**api.request(prompt))
+    assert response.status_code in (400, 429)
+    assert re.search(words, response.json()["error"]["message"])
+
+
+def test_replies_that_do_not_finish(client, api):
+    def call(ending):
+        return client.post(**api.request(f"SAY half\n{ending}\nSAY rest", stream=True))
+
+    with pytest.raises(httpx.RemoteProtocolError):
+        call("BREAK 1")
+    assert said(api, call("BREAK 1")) == "half\nrest"
+    cut, failed, limited = call("CUT"), call("ERROR"), call("MAX_TOKENS")
+    assert [said(api, it) for it in (cut, failed, limited)] == ["half"] * 3
+    assert '"f"' in cut.text.rstrip().split("\n")[-1]
+    assert "Scripted error in mid-stream" in failed.text.rstrip().split("\n")[-1]
+    assert re.search(r'"(max_tokens|length|max_output_tokens|MAX_TOKENS)"', limited.text)
+
+
+def test_usage_can_be_set_or_left_out(client, api):
+    reply = client.post(**api.request("USAGE 900 300 200 7\nRUN a", "A")).json()
+    uncached = 400 if api.body is messages else 900
+    assert [values(reply, key)[-1] for key in api.usage] == [uncached, 300, 7]
+    written = values(reply, "cache_write_tokens") + values(reply, "cache_creation_input_tokens")
+    assert written == ([] if api.body is gemini else [200])
+    reply = client.post(**api.request("USAGE none")).json()
+    assert not any(count for key in api.usage for count in values(reply, key))
+
+
+@pytest.mark.parametrize("missing", [-1, -2], ids=["result", "call"])
+def test_tool_calls_and_results_must_pair_up(client, api, missing):
+    request = api.request("RUN a", "A")
+    body = request["json"]
+    del (body.get("messages") or body.get("input") or body["contents"])[missing]
+    response = client.post(**request)
+    assert response.status_code == 400
+    assert re.search("tool|function", response.json()["error"]["message"])

@@ -1,9 +1,11 @@
 """A model request and its reply, in terms that no wire format owns."""
 
 import base64
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+from sandlot_server.models.scripted import CACHED_INPUT_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS
 
 Json = dict[str, Any]
 
@@ -62,17 +64,34 @@ class Conversation:
     effort: str = ""
 
 
-class Hang(Exception):
-    """Raised in place of the next delta: the reply never goes on."""
+class Interruption(Exception):
+    """Raised in place of the next delta: the reply does not finish. `verb` is the directive that says how."""
+
+    def __init__(self, verb: str) -> None:
+        super().__init__(verb)
+        self.verb = verb
 
 
 class Failure(Exception):
     """The reply is an HTTP error."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(
+        self, status: int, message: str, retry_after: int | None = None, details: Json | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.message = message
+        self.retry_after = retry_after  # seconds
+        self.details = details or {}  # further fields of the error, in the API's own terms
+
+
+class Refusal(Exception):
+    """A failure for which each API has its own status and words, which agents look for."""
+
+    def __init__(self, cause: Literal["image", "content", "length", "quota"], **figures: int) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.figures = figures
 
 
 @dataclass(frozen=True)
@@ -92,6 +111,23 @@ class Call:
 
 
 Block = Text | Thought | Call
+
+
+@dataclass(frozen=True)
+class Usage:
+    input: int = INPUT_TOKENS  # with the two that follow
+    cache_read: int = CACHED_INPUT_TOKENS
+    cache_write: int = 0
+    output: int = OUTPUT_TOKENS
+
+
+@dataclass
+class Reply:
+    blocks: list[Block] = field(default_factory=list)
+    usage: Usage | None = Usage()
+    at_output_limit: bool = False
+    delay: float = 0  # seconds before the first byte
+    call: Hashable = None  # the same for a call that is sent again
 
 
 def in_pieces(text: str, count: int = 4) -> Iterator[str]:

@@ -11,6 +11,8 @@ from sandlot_server.config.loader import read_text
 from sandlot_server.errors import InvalidArgument, suggest
 
 MAX_FLOOD = 1_000_000
+_SECONDS = r"[0-9]{1,6}(?:\.[0-9]{1,3})?"
+_LENGTH = rf"[0-9]{{1,6}}|{_SECONDS}s"
 
 # Each verb's usage, and the pattern that splits its arguments.
 SYNTAX = {
@@ -36,9 +38,26 @@ SYNTAX = {
     "HANG": ("", r""),
     "FAIL": ("status [message]", r"([45][0-9][0-9])(?: +|$)(.*)"),
     "FLAKY": ("attempts status", r"([0-9]{1,3}) +([45][0-9][0-9])"),
+    "OUTAGE": (
+        "calls|seconds status|drop [wait]",
+        rf"({_LENGTH}) +([45][0-9][0-9]|drop)(?: +|$)([0-9]{{0,9}})",
+    ),
+    "RATE_LIMIT": ("seconds", r"([0-9]{1,9})s?"),
+    "QUOTA": ("", r""),
+    "BREAK": ("[calls|seconds]", rf"({_LENGTH}|)"),
+    "CUT": ("[calls|seconds]", rf"({_LENGTH}|)"),
+    "ERROR": ("[calls|seconds]", rf"({_LENGTH}|)"),
+    "MAX_TOKENS": ("", r""),
+    "SLOW": ("seconds", rf"({_SECONDS})s?"),
+    "CALLS": ("", r""),
+    "USAGE": ("none|input read written output", rf"none|{' +'.join(['([0-9]{1,9})'] * 4)}"),
+    "REFUSE": ("images|word", r"(\S+)"),
+    "WINDOW": ("tokens", r"([0-9]{1,9})"),
     "NEXT": ("", r""),
 }
 _DIRECTIVE_LINE = re.compile(rf"^[ \t]*+({'|'.join(SYNTAX)})(?:[ \t]++(.*)|\r?$)", re.MULTILINE)
+# Logs that are quoted in a prompt have lines that start with these, so a malformed one is no directive.
+_COMMON_WORDS = ("ERROR", "USAGE")
 
 
 class BadDirective(ValueError):
@@ -68,7 +87,7 @@ def parse(verb: str, rest: str) -> Directive:
             is_object = False
         if not is_object:
             raise BadDirective('the arguments of TOOL must be a JSON object, such as {"a": 1}.')
-    return Directive(verb, found.groups())
+    return Directive(verb, found.groups(""))
 
 
 @dataclass(frozen=True)
@@ -81,7 +100,11 @@ class Script:
         for pattern, directives in self.cases:
             if fnmatchcase(prompt.lower(), pattern):
                 return directives
-        return [parse(verb, rest) for verb, rest in _DIRECTIVE_LINE.findall(prompt)]
+        return [
+            parse(verb, rest)
+            for verb, rest in _DIRECTIVE_LINE.findall(prompt)
+            if verb not in _COMMON_WORDS or re.fullmatch(SYNTAX[verb][1], rest.strip())
+        ]
 
 
 def load_script(path: Path) -> Script:

@@ -1,19 +1,21 @@
-"""Chooses the reply to a request from the request alone, so retries, resumes and forks need no state."""
+"""Chooses the reply from the request and how often it has come, so resumes and forks need no state."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 
-from sandlot_server.models.scripted import tools
+from sandlot_server.models.scripted import faults, tools
+from sandlot_server.models.scripted.arrivals import Arrivals
 from sandlot_server.models.scripted.conversation import (
-    Block,
     Call,
     Conversation,
     Failure,
-    Hang,
     Image,
+    Reply,
     SystemText,
     Text,
     Thought,
+    Usage,
     UserText,
     in_pieces,
 )
@@ -28,14 +30,15 @@ HELP = (
 Step = Directive | Call
 
 
-def reply_to(conversation: Conversation, script: Script) -> list[Block]:
-    """Raises Failure if the reply is an HTTP error."""
+def reply_to(conversation: Conversation, script: Script, arrivals: Arrivals) -> Reply:
+    """Raises Failure or Refusal if the reply is an HTTP error, and Interruption if there is none at all."""
     prompts = find_prompts(conversation.entries) or [Prompt("")]
     latest = max((at for at, prompt in enumerate(prompts) if prompt.typed), default=0)
     try:
         directives = script.directives_for(prompts[latest].typed) or [_say(HELP)]
     except BadDirective as error:
         raise Failure(400, f"The scripted model cannot follow this prompt: {error}") from None
+    faults.check_input(_lasting(prompts, script), conversation)
 
     stages = _stages(directives, conversation)
     follow_ups = len(prompts) - 1 - latest
@@ -44,22 +47,49 @@ def reply_to(conversation: Conversation, script: Script) -> list[Block]:
     else:
         steps = [step for step in stages[-1] if not isinstance(step, Call)]
 
-    blocks: list[Block] = []
-    for step in _due(steps, len(prompts[-1].results)):
+    results = len(prompts[-1].results)
+    # Without the tools, an agent's side call for a title would count as the same call.
+    reply = Reply(call=hash((prompts[latest].typed, results, *(it.name for it in conversation.tools))))
+    arrival = arrivals.add(reply.call)
+    earlier, due = _split(steps, results)
+    for step in earlier + due:
+        if isinstance(step, Directive) and step.verb == "USAGE":
+            reply.usage = Usage(*map(int, step.arguments)) if step.arguments[0] else None
+    for step in due:
         if isinstance(step, Call):
-            blocks.append(step)
-        elif step.verb == "FLAKY":
-            if attempt_number(prompts[latest:]) <= int(step.arguments[0]):
-                raise Failure(int(step.arguments[1]), f"Scripted failure {step.arguments[1]}")
+            reply.blocks.append(step)
+        elif step.verb in faults.CALL_VERBS:
+            faults.check_call(step, arrival, attempt_number(prompts[latest:]))
+        elif step.verb in faults.STREAM_VERBS:
+            if faults.interrupts(step, arrival):
+                _add_text(reply, faults.interruption(step), "\n" if step.verb == "HANG" else "")
+        elif step.verb == "MAX_TOKENS":
+            reply.at_output_limit = True
+            break
+        elif step.verb == "SLOW":
+            reply.delay = float(step.arguments[0])
         elif step.verb == "THINK":
-            blocks.append(Thought(in_pieces(step.arguments[0])))
-        elif blocks and isinstance(blocks[-1], Text):
-            blocks[-1] = Text(chain(blocks[-1].deltas, "\n", _speak(step, conversation, prompts)))
-        else:
-            blocks.append(Text(_speak(step, conversation, prompts)))
-    if not blocks or isinstance(blocks[-1], Thought):
-        blocks.append(Text(["Done."]))
-    return blocks
+            reply.blocks.append(Thought(in_pieces(step.arguments[0])))
+        elif step.verb == "CALLS":
+            _add_text(reply, [f"CALLS {arrival.number}"])
+        elif step.verb not in ("USAGE", *faults.LASTING_VERBS):
+            _add_text(reply, _speak(step, conversation, prompts))
+    if not reply.blocks or (isinstance(reply.blocks[-1], Thought) and not reply.at_output_limit):
+        reply.blocks.append(Text(["Done."]))
+    return reply
+
+
+def _add_text(reply: Reply, deltas: Iterable[str], separator: str = "\n") -> None:
+    if reply.blocks and isinstance(last := reply.blocks[-1], Text):
+        reply.blocks[-1] = Text(chain(last.deltas, separator, deltas))
+    else:
+        reply.blocks.append(Text(deltas))
+
+
+def _lasting(prompts: list[Prompt], script: Script) -> Iterator[Directive]:
+    for prompt in prompts:
+        with suppress(BadDirective):
+            yield from (it for it in script.directives_for(prompt.typed) if it.verb in faults.LASTING_VERBS)
 
 
 def _stages(directives: Sequence[Directive], conversation: Conversation) -> list[list[Step]]:
@@ -80,26 +110,22 @@ def _stages(directives: Sequence[Directive], conversation: Conversation) -> list
     return stages
 
 
-def _due(steps: list[Step], results: int) -> list[Step]:
-    """The steps after the calls that have their results, up to and including the next call."""
+def _split(steps: list[Step], results: int) -> tuple[list[Step], list[Step]]:
+    """The steps up to the last call that has its result, and those from there up to the next call."""
     replies: list[list[Step]] = [[]]
     for step in steps:
         replies[-1].append(step)
         if isinstance(step, Call):
             replies.append([])
-    due = replies[min(results, len(replies) - 1)]
-    return due or ([Directive("RESULT")] if results else [])
+    at = min(results, len(replies) - 1)
+    return list(chain(*replies[:at])), replies[at] or ([Directive("RESULT")] if results else [])
 
 
 def _speak(directive: Directive, conversation: Conversation, prompts: list[Prompt]) -> Iterable[str]:
     entries = conversation.entries
     match directive.verb, *directive.arguments:
-        case "FAIL", status, message:
-            raise Failure(int(status), message or f"Scripted failure {status}")
         case "FLOOD", count:
             return (f"{number} " for number in range(int(count)))
-        case ("HANG",):
-            return _hang()
         case ("RESULT",):
             text = "RESULT " + "".join(prompts[-1].results[-1:])
         case ("RECALL",):
@@ -119,11 +145,6 @@ def _speak(directive: Directive, conversation: Conversation, prompts: list[Promp
         case _:
             text = directive.arguments[0]
     return in_pieces(text or "NOTHING")
-
-
-def _hang() -> Iterator[str]:
-    yield "Hanging"
-    raise Hang
 
 
 def _say(text: str) -> Directive:

@@ -4,7 +4,6 @@ import json
 import time
 from collections.abc import Iterable, Iterator
 
-from sandlot_server.models.scripted import CACHED_INPUT_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS
 from sandlot_server.models.scripted.conversation import (
     Block,
     Call,
@@ -12,6 +11,7 @@ from sandlot_server.models.scripted.conversation import (
     Entry,
     Image,
     Json,
+    Reply,
     SystemText,
     Text,
     Thought,
@@ -19,22 +19,31 @@ from sandlot_server.models.scripted.conversation import (
     ToolResult,
     UserText,
 )
-from sandlot_server.models.scripted.formats import new_id, openai_chat, parts_of, server_sent, text_of
+from sandlot_server.models.scripted.formats import (
+    check_pairs,
+    new_id,
+    openai_chat,
+    parts_of,
+    server_sent,
+    text_of,
+)
 
-_USAGE = {
-    "input_tokens": INPUT_TOKENS,
-    "input_tokens_details": {"cached_tokens": CACHED_INPUT_TOKENS},
-    "output_tokens": OUTPUT_TOKENS,
-    "output_tokens_details": {"reasoning_tokens": 0},
-    "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS,
-}
+_CALLS = ("function_call", "custom_tool_call")
+_OUTPUTS = ("function_call_output", "custom_tool_call_output")
 
 error = openai_chat.error
+refuse = openai_chat.refuse
 
 
 def read(body: Json) -> Conversation:
     given = body["input"]
     items: list[Json] = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    check_pairs(
+        [it["call_id"] for it in items if it.get("type") in _CALLS],
+        [it["call_id"] for it in items if it.get("type") in _OUTPUTS],
+        "No tool output found for function call {}.",
+        "No tool call found for function call output with call_id {}.",
+    )
     entries: list[Entry] = [SystemText(body.get("instructions") or "")]
     tools = list(_tools(body.get("tools") or ()))
     reasoning = body.get("reasoning") or {}
@@ -79,27 +88,45 @@ def _tools(specs: Iterable[Json], namespace: str = "") -> Iterator[Tool]:
             yield Tool(name, schema, spec.get("description") or "", namespace, spec["type"] == "custom")
 
 
-def whole(reply: list[Block], model: str) -> Json:
-    for event in _events(reply, model):
-        if event["type"] == "response.completed":
-            response: Json = event["response"]
+def whole(reply: Reply, model: str) -> Json:
+    *_, last = _events(reply, model)
+    response: Json = last["response"]
     return response
 
 
-def stream(reply: list[Block], model: str) -> Iterator[bytes]:
+def stream(reply: Reply, model: str) -> Iterator[bytes]:
     for number, event in enumerate(_events(reply, model)):
         yield server_sent(event | {"sequence_number": number})
 
 
-def _events(reply: list[Block], model: str) -> Iterator[Json]:
+def stream_error(message: str) -> bytes:
+    response = {"id": new_id("resp"), "object": "response", "status": "failed", "output": []}
+    failed = response | {"error": {"code": "server_error", "message": message}}
+    return server_sent(_event("failed", response=failed, sequence_number=0))
+
+
+def _events(reply: Reply, model: str) -> Iterator[Json]:
     response = {"id": new_id("resp"), "object": "response", "created_at": int(time.time()), "model": model}
     yield _event("created", response=response | {"status": "in_progress", "output": []})
     output = []
-    for index, block in enumerate(reply):
+    for index, block in enumerate(reply.blocks):
         for event in _item_events(block):
             yield event | {"output_index": index}
         output.append(event["item"])
-    yield _event("completed", response=response | {"status": "completed", "output": output, "usage": _USAGE})
+    status = "incomplete" if reply.at_output_limit else "completed"
+    ending: Json = {"status": status, "output": output}
+    if reply.at_output_limit:
+        ending["incomplete_details"] = {"reason": "max_output_tokens"}
+    if usage := reply.usage:
+        cache = {"cached_tokens": usage.cache_read, "cache_write_tokens": usage.cache_write}
+        ending["usage"] = {
+            "input_tokens": usage.input,
+            "input_tokens_details": cache,
+            "output_tokens": usage.output,
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": usage.input + usage.output,
+        }
+    yield _event(status, response=response | ending)
 
 
 def _item_events(block: Block) -> Iterator[Json]:
