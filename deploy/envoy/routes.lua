@@ -13,6 +13,7 @@ local routes = {
   {pattern = "^/v1/sessions/[^/]+/diff:patch$", methods = {GET = {request = "GetPatchRequest", json_body = "GetPatchRequest"}}},
   {pattern = "^/v1/sessions/[^/]+/events:watch$", methods = {GET = {request = "WatchEventsRequest", json_body = "WatchEventsRequest", json_stream = true}}},
   {pattern = "^/v1/sessions/[^/]+/turns:run$", methods = {POST = {request = "RunTurnRequest", json_body = "Turn", json_stream = true}}},
+  {pattern = "^/v1/sessions/[^/]+:compact$", methods = {POST = {request = "CompactSessionRequest", json_body = "CompactSessionRequest"}}},
   {pattern = "^/v1/sessions/[^/]+:export$", methods = {GET = {request = "ExportSessionRequest", json_body = "ExportSessionRequest"}}},
   {pattern = "^/v1/sessions/[^/]+:fork$", methods = {POST = {request = "ForkSessionRequest", json_body = "ForkSessionRequest"}}},
   {pattern = "^/v1/sessions/[^/]+:previewRewind$", methods = {GET = {request = "PreviewRewindRequest", json_body = "PreviewRewindRequest"}}},
@@ -102,6 +103,11 @@ local messages = {
     {json = "exitCode", proto = "exit_code"},
     {json = "timedOut", proto = "timed_out"},
     {json = "output", proto = "output"},
+  },
+  ["CompactSessionRequest"] = {
+    {json = "sessionId", proto = "session_id"},
+    {json = "id", proto = "id"},
+    {json = "instructions", proto = "instructions"},
   },
   ["CreateSandboxRequest"] = {
     {json = "sandbox", proto = "sandbox", message = "Sandbox"},
@@ -326,7 +332,7 @@ local messages = {
     {json = "overwrite", proto = "overwrite"},
   },
   ["Notice"] = {
-    {json = "kind", proto = "kind", values = {"KIND_UNSPECIFIED", "INFO", "WARNING", "RETRY", "INSTALL", "CONTEXT_LOST", "HANDOVER", "MCP_SERVER_FAILED", "NETWORK_DENIED", "OUT_OF_MEMORY", "WORKSPACE_LOST", "ROUTE", "BACKOFF", "FALLBACK", "CHECK"}},
+    {json = "kind", proto = "kind", values = {"KIND_UNSPECIFIED", "INFO", "WARNING", "RETRY", "INSTALL", "CONTEXT_LOST", "HANDOVER", "MCP_SERVER_FAILED", "NETWORK_DENIED", "OUT_OF_MEMORY", "WORKSPACE_LOST", "ROUTE", "BACKOFF", "FALLBACK", "CHECK", "INPUT_DROPPED"}},
     {json = "message", proto = "message"},
     {json = "detail", proto = "detail", message = "Notice.Detail"},
   },
@@ -543,6 +549,7 @@ local messages = {
     {json = "variables", proto = "variables", map = {}},
     {json = "check", proto = "check", message = "Check"},
     {json = "allowEmptyWorkspace", proto = "allow_empty_workspace"},
+    {json = "compact", proto = "compact"},
     {json = "sessionId", proto = "session_id"},
     {json = "state", proto = "state", values = {"STATE_UNSPECIFIED", "QUEUED", "RUNNING", "WAITING", "ENDED"}},
     {json = "stopReason", proto = "stop_reason", values = {"STOP_REASON_UNSPECIFIED", "COMPLETED", "CANCELLED", "FAILED", "LIMIT_REACHED", "REFUSED"}},

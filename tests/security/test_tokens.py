@@ -17,7 +17,7 @@ from tests.support.server import Server
 READING = ("Get", "List", "Watch", "Read", "Stat", "Export", "Download")
 ABOUT_NO_SESSION = {"ListAgents", "GetAgent", "ListProviders"}
 WITHIN_A_SESSION = """
-    GetSession DeleteSession SuspendSession ExportSession
+    GetSession DeleteSession SuspendSession CompactSession ExportSession
     CreateTurn RunTurn ListTurns GetTurn SteerTurn CancelTurn WatchEvents ListEvents ListItems GetContent
     ListPermissionRequests ResolvePermissionRequest ListQuestions AnswerQuestion
     ListToolRequests AnswerToolRequest

@@ -59,6 +59,9 @@ type AgentServiceClient interface {
 	// Takes back what a turn and those after it did to the workspace, and the agent's memory of them. Other
 	// work in the workspace is kept. It appends to the log, and keeps what it replaces, so it can be undone.
 	RewindSession(ctx context.Context, in *RewindSessionRequest, opts ...grpc.CallOption) (*Rewind, error)
+	// Queues a turn in which the agent sums up the conversation, and returns it. Once that turn has completed,
+	// the agent goes on with only the summary, which is its `output_text`. The log keeps everything.
+	CompactSession(ctx context.Context, in *CompactSessionRequest, opts ...grpc.CallOption) (*Turn, error)
 	// Streams a session as an archive or as a transcript.
 	ExportSession(ctx context.Context, in *ExportSessionRequest, opts ...grpc.CallOption) (AgentService_ExportSessionClient, error)
 	// Creates a session from an archive. A damaged one is refused whole.
@@ -319,6 +322,15 @@ func (c *agentServiceClient) PreviewRewind(ctx context.Context, in *PreviewRewin
 func (c *agentServiceClient) RewindSession(ctx context.Context, in *RewindSessionRequest, opts ...grpc.CallOption) (*Rewind, error) {
 	out := new(Rewind)
 	err := c.cc.Invoke(ctx, "/sandlot.v1.AgentService/RewindSession", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *agentServiceClient) CompactSession(ctx context.Context, in *CompactSessionRequest, opts ...grpc.CallOption) (*Turn, error) {
+	out := new(Turn)
+	err := c.cc.Invoke(ctx, "/sandlot.v1.AgentService/CompactSession", in, out, opts...)
 	if err != nil {
 		return nil, err
 	}
@@ -657,6 +669,9 @@ type AgentServiceServer interface {
 	// Takes back what a turn and those after it did to the workspace, and the agent's memory of them. Other
 	// work in the workspace is kept. It appends to the log, and keeps what it replaces, so it can be undone.
 	RewindSession(context.Context, *RewindSessionRequest) (*Rewind, error)
+	// Queues a turn in which the agent sums up the conversation, and returns it. Once that turn has completed,
+	// the agent goes on with only the summary, which is its `output_text`. The log keeps everything.
+	CompactSession(context.Context, *CompactSessionRequest) (*Turn, error)
 	// Streams a session as an archive or as a transcript.
 	ExportSession(*ExportSessionRequest, AgentService_ExportSessionServer) error
 	// Creates a session from an archive. A damaged one is refused whole.
@@ -759,6 +774,9 @@ func (UnimplementedAgentServiceServer) PreviewRewind(context.Context, *PreviewRe
 }
 func (UnimplementedAgentServiceServer) RewindSession(context.Context, *RewindSessionRequest) (*Rewind, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method RewindSession not implemented")
+}
+func (UnimplementedAgentServiceServer) CompactSession(context.Context, *CompactSessionRequest) (*Turn, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method CompactSession not implemented")
 }
 func (UnimplementedAgentServiceServer) ExportSession(*ExportSessionRequest, AgentService_ExportSessionServer) error {
 	return status.Errorf(codes.Unimplemented, "method ExportSession not implemented")
@@ -1174,6 +1192,24 @@ func _AgentService_RewindSession_Handler(srv interface{}, ctx context.Context, d
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(AgentServiceServer).RewindSession(ctx, req.(*RewindSessionRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AgentService_CompactSession_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CompactSessionRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).CompactSession(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/sandlot.v1.AgentService/CompactSession",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).CompactSession(ctx, req.(*CompactSessionRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -1611,6 +1647,10 @@ var _AgentService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RewindSession",
 			Handler:    _AgentService_RewindSession_Handler,
+		},
+		{
+			MethodName: "CompactSession",
+			Handler:    _AgentService_CompactSession_Handler,
 		},
 		{
 			MethodName: "CreateTurn",

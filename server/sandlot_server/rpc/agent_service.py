@@ -105,6 +105,11 @@ class AgentService:
             request.session_id, lambda live: rewind_session(self._registry, live, request)
         )
 
+    async def CompactSession(self, request: pb.CompactSessionRequest, call: Call) -> pb.Turn:
+        prompt = request.instructions.strip() or "Sum up the conversation so far."
+        turn = pb.Turn(id=request.id, prompt=prompt, compact=True)
+        return await self.CreateTurn(pb.CreateTurnRequest(session_id=request.session_id, turn=turn), call)
+
     def ExportSession(self, request: pb.ExportSessionRequest, _: Call) -> Stream[HttpBody, None]:
         match request.format:
             case request.FORMAT_UNSPECIFIED | request.ARCHIVE:

@@ -121,6 +121,7 @@ from sandlot.v1.tool_pb2 import ListToolRequestsResponse as ListToolRequestsResp
 from sandlot.v1.tool_pb2 import Tool as Tool
 from sandlot.v1.tool_pb2 import ToolRequest as ToolRequest
 from sandlot.v1.turn_pb2 import CancelTurnRequest as CancelTurnRequest
+from sandlot.v1.turn_pb2 import CompactSessionRequest as CompactSessionRequest
 from sandlot.v1.turn_pb2 import CreateTurnRequest as CreateTurnRequest
 from sandlot.v1.turn_pb2 import GetTurnRequest as GetTurnRequest
 from sandlot.v1.turn_pb2 import ListTurnsRequest as ListTurnsRequest

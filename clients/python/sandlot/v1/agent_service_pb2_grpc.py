@@ -147,6 +147,11 @@ class AgentServiceStub:
                 request_serializer=sandlot_dot_v1_dot_rewind__pb2.RewindSessionRequest.SerializeToString,
                 response_deserializer=sandlot_dot_v1_dot_rewind__pb2.Rewind.FromString,
                 _registered_method=True)
+        self.CompactSession = channel.unary_unary(
+                '/sandlot.v1.AgentService/CompactSession',
+                request_serializer=sandlot_dot_v1_dot_turn__pb2.CompactSessionRequest.SerializeToString,
+                response_deserializer=sandlot_dot_v1_dot_turn__pb2.Turn.FromString,
+                _registered_method=True)
         self.ExportSession = channel.unary_stream(
                 '/sandlot.v1.AgentService/ExportSession',
                 request_serializer=sandlot_dot_v1_dot_session__pb2.ExportSessionRequest.SerializeToString,
@@ -386,6 +391,14 @@ class AgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CompactSession(self, request, context):
+        """Queues a turn in which the agent sums up the conversation, and returns it. Once that turn has completed,
+        the agent goes on with only the summary, which is its `output_text`. The log keeps everything.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ExportSession(self, request, context):
         """Streams a session as an archive or as a transcript.
         """
@@ -617,6 +630,11 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.RewindSession,
                     request_deserializer=sandlot_dot_v1_dot_rewind__pb2.RewindSessionRequest.FromString,
                     response_serializer=sandlot_dot_v1_dot_rewind__pb2.Rewind.SerializeToString,
+            ),
+            'CompactSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.CompactSession,
+                    request_deserializer=sandlot_dot_v1_dot_turn__pb2.CompactSessionRequest.FromString,
+                    response_serializer=sandlot_dot_v1_dot_turn__pb2.Turn.SerializeToString,
             ),
             'ExportSession': grpc.unary_stream_rpc_method_handler(
                     servicer.ExportSession,
@@ -1231,6 +1249,33 @@ class AgentService:
             '/sandlot.v1.AgentService/RewindSession',
             sandlot_dot_v1_dot_rewind__pb2.RewindSessionRequest.SerializeToString,
             sandlot_dot_v1_dot_rewind__pb2.Rewind.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CompactSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandlot.v1.AgentService/CompactSession',
+            sandlot_dot_v1_dot_turn__pb2.CompactSessionRequest.SerializeToString,
+            sandlot_dot_v1_dot_turn__pb2.Turn.FromString,
             options,
             channel_credentials,
             insecure,

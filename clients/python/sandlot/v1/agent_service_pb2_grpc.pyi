@@ -93,6 +93,10 @@ class AgentServiceStub:
     """Takes back what a turn and those after it did to the workspace, and the agent's memory of them. Other
     work in the workspace is kept. It appends to the log, and keeps what it replaces, so it can be undone.
     """
+    CompactSession: _grpc.UnaryUnaryMultiCallable[_turn_pb2.CompactSessionRequest, _turn_pb2.Turn]
+    """Queues a turn in which the agent sums up the conversation, and returns it. Once that turn has completed,
+    the agent goes on with only the summary, which is its `output_text`. The log keeps everything.
+    """
     ExportSession: _grpc.UnaryStreamMultiCallable[_session_pb2.ExportSessionRequest, _httpbody_pb2.HttpBody]
     """Streams a session as an archive or as a transcript."""
     ImportSession: _grpc.StreamUnaryMultiCallable[_session_pb2.ImportSessionRequest, _session_pb2.Session]
@@ -184,6 +188,10 @@ class AgentServiceAsyncStub(AgentServiceStub):
     RewindSession: _aio.UnaryUnaryMultiCallable[_rewind_pb2.RewindSessionRequest, _rewind_pb2.Rewind]  # type: ignore[assignment]
     """Takes back what a turn and those after it did to the workspace, and the agent's memory of them. Other
     work in the workspace is kept. It appends to the log, and keeps what it replaces, so it can be undone.
+    """
+    CompactSession: _aio.UnaryUnaryMultiCallable[_turn_pb2.CompactSessionRequest, _turn_pb2.Turn]  # type: ignore[assignment]
+    """Queues a turn in which the agent sums up the conversation, and returns it. Once that turn has completed,
+    the agent goes on with only the summary, which is its `output_text`. The log keeps everything.
     """
     ExportSession: _aio.UnaryStreamMultiCallable[_session_pb2.ExportSessionRequest, _httpbody_pb2.HttpBody]  # type: ignore[assignment]
     """Streams a session as an archive or as a transcript."""
@@ -387,6 +395,16 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_rewind_pb2.Rewind, _abc.Awaitable[_rewind_pb2.Rewind]]:
         """Takes back what a turn and those after it did to the workspace, and the agent's memory of them. Other
         work in the workspace is kept. It appends to the log, and keeps what it replaces, so it can be undone.
+        """
+
+    @_abc_1.abstractmethod
+    def CompactSession(
+        self,
+        request: _turn_pb2.CompactSessionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_turn_pb2.Turn, _abc.Awaitable[_turn_pb2.Turn]]:
+        """Queues a turn in which the agent sums up the conversation, and returns it. Once that turn has completed,
+        the agent goes on with only the summary, which is its `output_text`. The log keeps everything.
         """
 
     @_abc_1.abstractmethod

@@ -264,6 +264,8 @@ class Notice(_message.Message):
         """The turn's attempt failed, and the next of `retry_policy.fallbacks` takes over."""
         CHECK: Notice._Kind.ValueType  # 23
         """The turn's check has been run."""
+        INPUT_DROPPED: Notice._Kind.ValueType  # 30
+        """The model refused an input. It is taken out of the agent's memory, so that later turns can work."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
         """What a notice is about. More kinds may be added."""
@@ -298,6 +300,8 @@ class Notice(_message.Message):
     """The turn's attempt failed, and the next of `retry_policy.fallbacks` takes over."""
     CHECK: Notice.Kind.ValueType  # 23
     """The turn's check has been run."""
+    INPUT_DROPPED: Notice.Kind.ValueType  # 30
+    """The model refused an input. It is taken out of the agent's memory, so that later turns can work."""
 
     @_typing.final
     class Detail(_message.Message):

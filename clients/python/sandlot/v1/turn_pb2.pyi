@@ -129,6 +129,7 @@ class Turn(_message.Message):
     VARIABLES_FIELD_NUMBER: _builtins.int
     CHECK_FIELD_NUMBER: _builtins.int
     ALLOW_EMPTY_WORKSPACE_FIELD_NUMBER: _builtins.int
+    COMPACT_FIELD_NUMBER: _builtins.int
     SESSION_ID_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     STOP_REASON_FIELD_NUMBER: _builtins.int
@@ -158,6 +159,8 @@ class Turn(_message.Message):
     """If the workspace is a folder that the server made, and it was removed or left on another replica: go on
     in an empty one. Otherwise the turn fails.
     """
+    compact: _builtins.bool
+    """The turn shortens the agent's context, as CompactSession does, and `prompt` says what to keep."""
     session_id: _builtins.str
     """The session."""
     state: Global___Turn.State.ValueType
@@ -231,6 +234,7 @@ class Turn(_message.Message):
         variables: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         check: _strategy_pb2.Check | None = ...,
         allow_empty_workspace: _builtins.bool = ...,
+        compact: _builtins.bool = ...,
         session_id: _builtins.str = ...,
         state: Global___Turn.State.ValueType = ...,
         stop_reason: Global___Turn.StopReason.ValueType = ...,
@@ -247,7 +251,7 @@ class Turn(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries", "budget", b"budget", "check", b"check", "check_result", b"check_result", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "max_output_retries", b"max_output_retries", "start_time", b"start_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries", "allow_empty_workspace", b"allow_empty_workspace", "attachments", b"attachments", "budget", b"budget", "check", b"check", "check_result", b"check_result", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "fail_if_busy", b"fail_if_busy", "file_changes", b"file_changes", "id", b"id", "max_output_retries", b"max_output_retries", "output_json", b"output_json", "output_schema_json", b"output_schema_json", "output_text", b"output_text", "prompt", b"prompt", "session_id", b"session_id", "start_time", b"start_time", "state", b"state", "stop_reason", b"stop_reason", "truncated", b"truncated", "usage", b"usage", "variables", b"variables"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries", "allow_empty_workspace", b"allow_empty_workspace", "attachments", b"attachments", "budget", b"budget", "check", b"check", "check_result", b"check_result", "compact", b"compact", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "fail_if_busy", b"fail_if_busy", "file_changes", b"file_changes", "id", b"id", "max_output_retries", b"max_output_retries", "output_json", b"output_json", "output_schema_json", b"output_schema_json", "output_text", b"output_text", "prompt", b"prompt", "session_id", b"session_id", "start_time", b"start_time", "state", b"state", "stop_reason", b"stop_reason", "truncated", b"truncated", "usage", b"usage", "variables", b"variables"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_output_retries: _TypeAlias = _typing.Literal["max_output_retries"]  # noqa: Y015
     _WhichOneofArgType__max_output_retries: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries"]  # noqa: Y015
@@ -427,6 +431,36 @@ class RunTurnRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RunTurnRequest: _TypeAlias = RunTurnRequest  # noqa: Y015
+
+@_typing.final
+class CompactSessionRequest(_message.Message):
+    """Asks for a turn that shortens the agent's context."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    INSTRUCTIONS_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    """The session."""
+    id: _builtins.str
+    """The id of the turn. Made up if unset; choose one to make a retry safe."""
+    instructions: _builtins.str
+    """What the summary should take most care to keep."""
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        id: _builtins.str = ...,
+        instructions: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "instructions", b"instructions", "session_id", b"session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompactSessionRequest: _TypeAlias = CompactSessionRequest  # noqa: Y015
 
 @_typing.final
 class GetTurnRequest(_message.Message):

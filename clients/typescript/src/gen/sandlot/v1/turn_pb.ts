@@ -21,7 +21,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file sandlot/v1/turn.proto.
  */
 export const file_sandlot_v1_turn: GenFile = /*@__PURE__*/
-  fileDesc("ChVzYW5kbG90L3YxL3R1cm4ucHJvdG8SCnNhbmRsb3QudjEilAkKBFR1cm4SCgoCaWQYASABKAkSFAoGcHJvbXB0GAIgASgJQgTiQQECEisKC2F0dGFjaG1lbnRzGAMgAygLMhYuc2FuZGxvdC52MS5BdHRhY2htZW50EhQKDGZhaWxfaWZfYnVzeRgEIAEoCBIaChJvdXRwdXRfc2NoZW1hX2pzb24YBSABKAkSHwoSbWF4X291dHB1dF9yZXRyaWVzGAYgASgFSACIAQESIgoGYnVkZ2V0GAcgASgLMhIuc2FuZGxvdC52MS5CdWRnZXQSMgoJdmFyaWFibGVzGAwgAygLMh8uc2FuZGxvdC52MS5UdXJuLlZhcmlhYmxlc0VudHJ5EiAKBWNoZWNrGA0gASgLMhEuc2FuZGxvdC52MS5DaGVjaxIdChVhbGxvd19lbXB0eV93b3Jrc3BhY2UYECABKAgSGAoKc2Vzc2lvbl9pZBgUIAEoCUIE4kEBAxIrCgVzdGF0ZRgVIAEoDjIWLnNhbmRsb3QudjEuVHVybi5TdGF0ZUIE4kEBAxI2CgtzdG9wX3JlYXNvbhgWIAEoDjIbLnNhbmRsb3QudjEuVHVybi5TdG9wUmVhc29uQgTiQQEDEioKBWVycm9yGBcgASgLMhUuc2FuZGxvdC52MS5UdXJuRXJyb3JCBOJBAQMSGQoLb3V0cHV0X3RleHQYGCABKAlCBOJBAQMSGQoLb3V0cHV0X2pzb24YGSABKAlCBOJBAQMSJgoFdXNhZ2UYGiABKAsyES5zYW5kbG90LnYxLlVzYWdlQgTiQQEDEjUKC2NyZWF0ZV90aW1lGBsgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcEIE4kEBAxI0CgpzdGFydF90aW1lGBwgASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcEIE4kEBAxIyCghlbmRfdGltZRgdIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMSMwoMY2hlY2tfcmVzdWx0GDIgASgLMhcuc2FuZGxvdC52MS5DaGVja1Jlc3VsdEIE4kEBAxIvCgl0cnVuY2F0ZWQYHiADKAsyFi5zYW5kbG90LnYxLlRydW5jYXRpb25CBOJBAQMSMgoMZmlsZV9jaGFuZ2VzGCggAygLMhYuc2FuZGxvdC52MS5GaWxlQ2hhbmdlQgTiQQEDGjAKDlZhcmlhYmxlc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiTwoFU3RhdGUSFQoRU1RBVEVfVU5TUEVDSUZJRUQQABIKCgZRVUVVRUQQARILCgdSVU5OSU5HEAISCwoHV0FJVElORxADEgkKBUVOREVEEAQicwoKU3RvcFJlYXNvbhIbChdTVE9QX1JFQVNPTl9VTlNQRUNJRklFRBAAEg0KCUNPTVBMRVRFRBABEg0KCUNBTkNFTExFRBACEgoKBkZBSUxFRBADEhEKDUxJTUlUX1JFQUNIRUQQBBILCgdSRUZVU0VEEAVCFQoTX21heF9vdXRwdXRfcmV0cmllcyK1AwoJVHVybkVycm9yEigKBGtpbmQYASABKA4yGi5zYW5kbG90LnYxLlR1cm5FcnJvci5LaW5kEg8KB21lc3NhZ2UYAiABKAkSEQoJcmV0cnlhYmxlGAMgASgIEhYKCWV4aXRfY29kZRgEIAEoBUgAiAEBEhMKC3N0ZGVycl90YWlsGAUgASgJEi4KC3JldHJ5X2FmdGVyGAYgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uIu4BCgRLaW5kEhQKEEtJTkRfVU5TUEVDSUZJRUQQABIICgRBVVRIEAESDgoKUkFURV9MSU1JVBACEhQKEENPTlRFWFRfT1ZFUkZMT1cQAxIMCghQUk9WSURFUhAEEhAKDEFHRU5UX0VYSVRFRBAFEgsKB1NUQUxMRUQQBhISCg5TRVJWRVJfUkVTVEFSVBAHEhAKDFNUQVJUX0ZBSUxFRBAIEg8KC0FHRU5UX0VSUk9SEAkSCwoHU1RPUkFHRRAKEgkKBUxJTUlUEAsSEgoOSU5WQUxJRF9PVVRQVVQQDBIQCgxDSEVDS19GQUlMRUQQFEIMCgpfZXhpdF9jb2RlIlMKEUNyZWF0ZVR1cm5SZXF1ZXN0EhgKCnNlc3Npb25faWQYASABKAlCBOJBAQISJAoEdHVybhgCIAEoCzIQLnNhbmRsb3QudjEuVHVybkIE4kEBAiJoCg5SdW5UdXJuUmVxdWVzdBIYCgpzZXNzaW9uX2lkGAEgASgJQgTiQQECEiQKBHR1cm4YAiABKAsyEC5zYW5kbG90LnYxLlR1cm5CBOJBAQISFgoOYWZ0ZXJfc2VxdWVuY2UYAyABKAMiQQoOR2V0VHVyblJlcXVlc3QSGAoKc2Vzc2lvbl9pZBgBIAEoCUIE4kEBAhIVCgd0dXJuX2lkGAIgASgJQgTiQQECIlMKEExpc3RUdXJuc1JlcXVlc3QSGAoKc2Vzc2lvbl9pZBgBIAEoCUIE4kEBAhIRCglwYWdlX3NpemUYAiABKAUSEgoKcGFnZV90b2tlbhgDIAEoCSJNChFMaXN0VHVybnNSZXNwb25zZRIfCgV0dXJucxgBIAMoCzIQLnNhbmRsb3QudjEuVHVybhIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiZQoQU3RlZXJUdXJuUmVxdWVzdBIYCgpzZXNzaW9uX2lkGAEgASgJQgTiQQECEhUKB3R1cm5faWQYAiABKAlCBOJBAQISFAoGcHJvbXB0GAMgASgJQgTiQQECEgoKAmlkGAQgASgJIkQKEUNhbmNlbFR1cm5SZXF1ZXN0EhgKCnNlc3Npb25faWQYASABKAlCBOJBAQISFQoHdHVybl9pZBgCIAEoCUIE4kEBAkJOCg5kZXYuc2FuZGxvdC52MUIJVHVyblByb3RvUAFaInNhbmRsb3QuZGV2L2dvL3NhbmRsb3R2MTtzYW5kbG90djGqAgpTYW5kbG90LlYxYgZwcm90bzM", [file_google_api_field_behavior, file_google_protobuf_duration, file_google_protobuf_timestamp, file_sandlot_v1_content, file_sandlot_v1_item, file_sandlot_v1_strategy, file_sandlot_v1_usage]);
+  fileDesc("ChVzYW5kbG90L3YxL3R1cm4ucHJvdG8SCnNhbmRsb3QudjEipQkKBFR1cm4SCgoCaWQYASABKAkSFAoGcHJvbXB0GAIgASgJQgTiQQECEisKC2F0dGFjaG1lbnRzGAMgAygLMhYuc2FuZGxvdC52MS5BdHRhY2htZW50EhQKDGZhaWxfaWZfYnVzeRgEIAEoCBIaChJvdXRwdXRfc2NoZW1hX2pzb24YBSABKAkSHwoSbWF4X291dHB1dF9yZXRyaWVzGAYgASgFSACIAQESIgoGYnVkZ2V0GAcgASgLMhIuc2FuZGxvdC52MS5CdWRnZXQSMgoJdmFyaWFibGVzGAwgAygLMh8uc2FuZGxvdC52MS5UdXJuLlZhcmlhYmxlc0VudHJ5EiAKBWNoZWNrGA0gASgLMhEuc2FuZGxvdC52MS5DaGVjaxIdChVhbGxvd19lbXB0eV93b3Jrc3BhY2UYECABKAgSDwoHY29tcGFjdBgTIAEoCBIYCgpzZXNzaW9uX2lkGBQgASgJQgTiQQEDEisKBXN0YXRlGBUgASgOMhYuc2FuZGxvdC52MS5UdXJuLlN0YXRlQgTiQQEDEjYKC3N0b3BfcmVhc29uGBYgASgOMhsuc2FuZGxvdC52MS5UdXJuLlN0b3BSZWFzb25CBOJBAQMSKgoFZXJyb3IYFyABKAsyFS5zYW5kbG90LnYxLlR1cm5FcnJvckIE4kEBAxIZCgtvdXRwdXRfdGV4dBgYIAEoCUIE4kEBAxIZCgtvdXRwdXRfanNvbhgZIAEoCUIE4kEBAxImCgV1c2FnZRgaIAEoCzIRLnNhbmRsb3QudjEuVXNhZ2VCBOJBAQMSNQoLY3JlYXRlX3RpbWUYGyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wQgTiQQEDEjQKCnN0YXJ0X3RpbWUYHCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wQgTiQQEDEjIKCGVuZF90aW1lGB0gASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcEIE4kEBAxIzCgxjaGVja19yZXN1bHQYMiABKAsyFy5zYW5kbG90LnYxLkNoZWNrUmVzdWx0QgTiQQEDEi8KCXRydW5jYXRlZBgeIAMoCzIWLnNhbmRsb3QudjEuVHJ1bmNhdGlvbkIE4kEBAxIyCgxmaWxlX2NoYW5nZXMYKCADKAsyFi5zYW5kbG90LnYxLkZpbGVDaGFuZ2VCBOJBAQMaMAoOVmFyaWFibGVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASJPCgVTdGF0ZRIVChFTVEFURV9VTlNQRUNJRklFRBAAEgoKBlFVRVVFRBABEgsKB1JVTk5JTkcQAhILCgdXQUlUSU5HEAMSCQoFRU5ERUQQBCJzCgpTdG9wUmVhc29uEhsKF1NUT1BfUkVBU09OX1VOU1BFQ0lGSUVEEAASDQoJQ09NUExFVEVEEAESDQoJQ0FOQ0VMTEVEEAISCgoGRkFJTEVEEAMSEQoNTElNSVRfUkVBQ0hFRBAEEgsKB1JFRlVTRUQQBUIVChNfbWF4X291dHB1dF9yZXRyaWVzIrUDCglUdXJuRXJyb3ISKAoEa2luZBgBIAEoDjIaLnNhbmRsb3QudjEuVHVybkVycm9yLktpbmQSDwoHbWVzc2FnZRgCIAEoCRIRCglyZXRyeWFibGUYAyABKAgSFgoJZXhpdF9jb2RlGAQgASgFSACIAQESEwoLc3RkZXJyX3RhaWwYBSABKAkSLgoLcmV0cnlfYWZ0ZXIYBiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24i7gEKBEtpbmQSFAoQS0lORF9VTlNQRUNJRklFRBAAEggKBEFVVEgQARIOCgpSQVRFX0xJTUlUEAISFAoQQ09OVEVYVF9PVkVSRkxPVxADEgwKCFBST1ZJREVSEAQSEAoMQUdFTlRfRVhJVEVEEAUSCwoHU1RBTExFRBAGEhIKDlNFUlZFUl9SRVNUQVJUEAcSEAoMU1RBUlRfRkFJTEVEEAgSDwoLQUdFTlRfRVJST1IQCRILCgdTVE9SQUdFEAoSCQoFTElNSVQQCxISCg5JTlZBTElEX09VVFBVVBAMEhAKDENIRUNLX0ZBSUxFRBAUQgwKCl9leGl0X2NvZGUiUwoRQ3JlYXRlVHVyblJlcXVlc3QSGAoKc2Vzc2lvbl9pZBgBIAEoCUIE4kEBAhIkCgR0dXJuGAIgASgLMhAuc2FuZGxvdC52MS5UdXJuQgTiQQECImgKDlJ1blR1cm5SZXF1ZXN0EhgKCnNlc3Npb25faWQYASABKAlCBOJBAQISJAoEdHVybhgCIAEoCzIQLnNhbmRsb3QudjEuVHVybkIE4kEBAhIWCg5hZnRlcl9zZXF1ZW5jZRgDIAEoAyJTChVDb21wYWN0U2Vzc2lvblJlcXVlc3QSGAoKc2Vzc2lvbl9pZBgBIAEoCUIE4kEBAhIKCgJpZBgCIAEoCRIUCgxpbnN0cnVjdGlvbnMYAyABKAkiQQoOR2V0VHVyblJlcXVlc3QSGAoKc2Vzc2lvbl9pZBgBIAEoCUIE4kEBAhIVCgd0dXJuX2lkGAIgASgJQgTiQQECIlMKEExpc3RUdXJuc1JlcXVlc3QSGAoKc2Vzc2lvbl9pZBgBIAEoCUIE4kEBAhIRCglwYWdlX3NpemUYAiABKAUSEgoKcGFnZV90b2tlbhgDIAEoCSJNChFMaXN0VHVybnNSZXNwb25zZRIfCgV0dXJucxgBIAMoCzIQLnNhbmRsb3QudjEuVHVybhIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiZQoQU3RlZXJUdXJuUmVxdWVzdBIYCgpzZXNzaW9uX2lkGAEgASgJQgTiQQECEhUKB3R1cm5faWQYAiABKAlCBOJBAQISFAoGcHJvbXB0GAMgASgJQgTiQQECEgoKAmlkGAQgASgJIkQKEUNhbmNlbFR1cm5SZXF1ZXN0EhgKCnNlc3Npb25faWQYASABKAlCBOJBAQISFQoHdHVybl9pZBgCIAEoCUIE4kEBAkJOCg5kZXYuc2FuZGxvdC52MUIJVHVyblByb3RvUAFaInNhbmRsb3QuZGV2L2dvL3NhbmRsb3R2MTtzYW5kbG90djGqAgpTYW5kbG90LlYxYgZwcm90bzM", [file_google_api_field_behavior, file_google_protobuf_duration, file_google_protobuf_timestamp, file_sandlot_v1_content, file_sandlot_v1_item, file_sandlot_v1_strategy, file_sandlot_v1_usage]);
 
 /**
  * One prompt and all that the agent does about it. Every accepted turn ends exactly once, whether the
@@ -101,6 +101,13 @@ export type Turn = Message<"sandlot.v1.Turn"> & {
    * @generated from field: bool allow_empty_workspace = 16;
    */
   allowEmptyWorkspace: boolean;
+
+  /**
+   * The turn shortens the agent's context, as CompactSession does, and `prompt` says what to keep.
+   *
+   * @generated from field: bool compact = 19;
+   */
+  compact: boolean;
 
   /**
    * The session.
@@ -536,6 +543,41 @@ export const RunTurnRequestSchema: GenMessage<RunTurnRequest> = /*@__PURE__*/
   messageDesc(file_sandlot_v1_turn, 3);
 
 /**
+ * Asks for a turn that shortens the agent's context.
+ *
+ * @generated from message sandlot.v1.CompactSessionRequest
+ */
+export type CompactSessionRequest = Message<"sandlot.v1.CompactSessionRequest"> & {
+  /**
+   * The session.
+   *
+   * @generated from field: string session_id = 1;
+   */
+  sessionId: string;
+
+  /**
+   * The id of the turn. Made up if unset; choose one to make a retry safe.
+   *
+   * @generated from field: string id = 2;
+   */
+  id: string;
+
+  /**
+   * What the summary should take most care to keep.
+   *
+   * @generated from field: string instructions = 3;
+   */
+  instructions: string;
+};
+
+/**
+ * Describes the message sandlot.v1.CompactSessionRequest.
+ * Use `create(CompactSessionRequestSchema)` to create a new message.
+ */
+export const CompactSessionRequestSchema: GenMessage<CompactSessionRequest> = /*@__PURE__*/
+  messageDesc(file_sandlot_v1_turn, 4);
+
+/**
  * Names a turn.
  *
  * @generated from message sandlot.v1.GetTurnRequest
@@ -561,7 +603,7 @@ export type GetTurnRequest = Message<"sandlot.v1.GetTurnRequest"> & {
  * Use `create(GetTurnRequestSchema)` to create a new message.
  */
 export const GetTurnRequestSchema: GenMessage<GetTurnRequest> = /*@__PURE__*/
-  messageDesc(file_sandlot_v1_turn, 4);
+  messageDesc(file_sandlot_v1_turn, 5);
 
 /**
  * Asks for a page of turns.
@@ -596,7 +638,7 @@ export type ListTurnsRequest = Message<"sandlot.v1.ListTurnsRequest"> & {
  * Use `create(ListTurnsRequestSchema)` to create a new message.
  */
 export const ListTurnsRequestSchema: GenMessage<ListTurnsRequest> = /*@__PURE__*/
-  messageDesc(file_sandlot_v1_turn, 5);
+  messageDesc(file_sandlot_v1_turn, 6);
 
 /**
  * A page of turns.
@@ -624,7 +666,7 @@ export type ListTurnsResponse = Message<"sandlot.v1.ListTurnsResponse"> & {
  * Use `create(ListTurnsResponseSchema)` to create a new message.
  */
 export const ListTurnsResponseSchema: GenMessage<ListTurnsResponse> = /*@__PURE__*/
-  messageDesc(file_sandlot_v1_turn, 6);
+  messageDesc(file_sandlot_v1_turn, 7);
 
 /**
  * Adds a user message to a running turn.
@@ -666,7 +708,7 @@ export type SteerTurnRequest = Message<"sandlot.v1.SteerTurnRequest"> & {
  * Use `create(SteerTurnRequestSchema)` to create a new message.
  */
 export const SteerTurnRequestSchema: GenMessage<SteerTurnRequest> = /*@__PURE__*/
-  messageDesc(file_sandlot_v1_turn, 7);
+  messageDesc(file_sandlot_v1_turn, 8);
 
 /**
  * Names the turn to cancel.
@@ -694,5 +736,5 @@ export type CancelTurnRequest = Message<"sandlot.v1.CancelTurnRequest"> & {
  * Use `create(CancelTurnRequestSchema)` to create a new message.
  */
 export const CancelTurnRequestSchema: GenMessage<CancelTurnRequest> = /*@__PURE__*/
-  messageDesc(file_sandlot_v1_turn, 8);
+  messageDesc(file_sandlot_v1_turn, 9);
 
