@@ -97,6 +97,23 @@ def test_options_add_to_a_profiles_rules_and_sandbox(cli, environ, start_server)
     assert info.sandbox.labels == {"from": "profile"}
 
 
+def test_it_says_where_it_runs_and_which_server_has_a_missing_profile(cli, environ, start_server, work):
+    server = start_server(
+        '[profiles.patient]\nagent = "fake"\nretry_policy = {max_retries = 3, max_backoff = "9s"}'
+    )
+    environ["SANDLOT_ADDRESS"] = server.address
+    line = cli("run", "-p", "patient", "-s", "mine", "--retries", "0", "SAY hi").err.splitlines()[0]
+    info = server.driver("mine").get()
+    place = f"sandbox {info.sandbox.provider}, workspace {work}"
+    assert line == f"Session mine on the server at {server.address}, {place}"
+    assert (info.retry_policy.max_retries, info.retry_policy.max_backoff.seconds) == (0, 9)
+
+    del environ["SANDLOT_ADDRESS"]
+    environ["SANDLOT_DATA_DIR"] = str(server.data_dir)
+    refusal = cli("run", "-p", "patient", "SAY hi", code=1).err
+    assert "embedded server (no config file)" in refusal and f"add --address {server.address}" in refusal
+
+
 def test_a_queued_turn_and_a_waiting_tool_say_what_they_wait_for(spawn, server):
     session = server.session(tools=[{"name": "ring"}])
     agent = Agent(session, offered(session))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
+from sandlot import _fields
 from sandlot import v1 as pb
 from sandlot._errors import ResourceExhausted
 from sandlot._target import StrPath
@@ -64,7 +65,7 @@ def sandbox(given: pb.Sandbox | Fields | str | None) -> pb.Sandbox | None:
     """A string names the provider."""
     if isinstance(given, str):
         return pb.Sandbox(provider=given)
-    return pb.Sandbox(**given) if isinstance(given, Mapping) else given
+    return _fields.message(pb.Sandbox, given) if isinstance(given, Mapping) else given
 
 
 def schema_json(schema: Fields | str | None) -> str | None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias, cast
 
+from sandlot import _fields
 from sandlot import v1 as pb
 
 
@@ -53,7 +54,7 @@ def sort_out(tools: Iterable[Toolable]) -> tuple[list[pb.Tool], dict[str, Functi
         if isinstance(each, FunctionTool):
             functions[each.declaration.name] = each
             each = each.declaration
-        declarations.append(each if isinstance(each, pb.Tool) else pb.Tool(**each))
+        declarations.append(each if isinstance(each, pb.Tool) else _fields.message(pb.Tool, each))
     return declarations, functions
 
 

@@ -1,6 +1,7 @@
 """`sandlot run`: one prompt, followed to its end."""
 
 import json
+import os
 import sys
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
@@ -14,15 +15,19 @@ from typer import Argument, BadParameter, Option
 import sandlot
 from sandlot import aio
 from sandlot import v1 as pb
+from sandlot._locations import data_dir
+from sandlot._target import local_address
 from sandlot_server.cli import options
 from sandlot_server.cli.extensions import read_json
 from sandlot_server.cli.follow import Manner, follow
 from sandlot_server.cli.isolation import SandboxOptions
 from sandlot_server.cli.screen import Screen
 from sandlot_server.cli.settings import BudgetOptions, SessionOptions
+from sandlot_server.config.merging import laid_over
 from sandlot_server.errors import InvalidArgument, first_cause
 
 MAX_PROMPT_BYTES = 32 << 20
+_LOOKUP_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,9 @@ def run(
             help="Must succeed; its failure goes back to the agent.",
         ),
     ] = None,
+    allow_empty_workspace: Annotated[
+        bool, Option("--allow-empty-workspace", help="Go on in an empty folder if the session's is gone.")
+    ] = False,
     budget: BudgetOptions,
     manner: Manner,
     place: Place,
@@ -123,14 +131,26 @@ def run(
         "output_schema": _schema(output_schema),
         "variables": options.pairs(var, "--var"),
         "check": check,
-        "budget": budget.budget(pb.Budget()),
+        "allow_empty_workspace": allow_empty_workspace,
+        "budget": budget.budget(),
     }
 
     sandbox = isolation.fields() | ({"provider": place.sandbox} if place.sandbox else {})
 
     async def work() -> int:
         async with _client(server, place) as client:
-            session, after = await _session(client, place, settings, sandbox)
+            where = _describe_embedded(place) if embedded else f"server at {client.address}"
+            try:
+                session, after = await _session(client, place, settings, sandbox)
+            except sandlot.NotFound as error:
+                if error.reason != "PROFILE_NOT_FOUND":
+                    raise
+                hint = await _how_to_reach_profile(place.profile or "") if embedded else ""
+                raise sandlot.NotFound(
+                    error.reason, f"{error.message} This run uses the {where}. {hint}".strip()
+                ) from None
+            if off := settings.turned_off(session.info):
+                await session.update(**off)
             if embedded and session.info.tools and not place.data_dir:
                 raise BadParameter(
                     "nobody can reach an embedded server to answer a tool. Start `sandlot serve`, and add "
@@ -145,8 +165,9 @@ def run(
                 if after == 0 and not isinstance(error, sandlot.Unavailable):
                     await session.delete()  # made a moment ago, for a turn that was refused
                 raise
-            if server.address and not place.session_id:
-                Screen().note(f"Session {session.id}", "dim")
+            info, name = session.info, "" if embedded and not place.data_dir else f" {session.id}"
+            line = f"Session{name} on the {where}, sandbox {info.sandbox.provider}, workspace {info.cwd}"
+            Screen().note(line, "dim")
             return await follow(session, started, after, manner, structured=bool(output_schema))
 
     try:
@@ -188,6 +209,21 @@ def _is_embedded(server: options.Server, place: Place) -> bool:
     return not server.address and bool(place.data_dir or not (place.session_id or place.sandbox_id))
 
 
+def _describe_embedded(place: Place) -> str:
+    config = place.config or os.environ.get("SANDLOT_CONFIG")
+    return f"embedded server (config {config})" if config else "embedded server (no config file)"
+
+
+async def _how_to_reach_profile(name: str) -> str:
+    """Empty unless the server that runs on this machine has it."""
+    if address := local_address(data_dir()):
+        with suppress(sandlot.SandlotError), anyio.move_on_after(_LOOKUP_SECONDS):
+            async with aio.connect(address, retry_for=0) as client:
+                await client.profile(name)
+            return f"The running server has that profile: add --address {address}, or --config with its file."
+    return ""
+
+
 async def _session(
     client: aio.Client, place: Place, given: SessionOptions, sandbox: dict[str, Any]
 ) -> tuple[aio.Session, int]:
@@ -205,37 +241,24 @@ async def _session(
             "id": place.session_id,
             "profile": place.profile or "",
             "cwd": place.cwd or (None if base.cwd or base.sandbox_id or place.sandbox_id else Path.cwd()),
-            "sandbox": _changed(base.sandbox, sandbox) if sandbox else None,
-            "sandbox_id": place.sandbox_id or ("" if place.sandbox else base.sandbox_id),
+            "sandbox": sandbox or None,
+            "sandbox_id": place.sandbox_id,
         }
-        return await client.create_session(given.agent or "", **fields, **given.settings(base, base)), 0
+        return await client.create_session(given.agent or "", **fields, **given.settings()), 0
 
     info = session.info
     if place.cwd and place.cwd.resolve() != Path(info.cwd).resolve():
         raise BadParameter(f"the session works in {info.cwd}, which cannot change.", param_hint="--cwd")
-    if _changed(info.sandbox, sandbox) != info.sandbox or place.sandbox_id not in ("", info.sandbox_id):
+    asked = laid_over(info.sandbox, pb.Sandbox(**sandbox))
+    if asked != info.sandbox or place.sandbox_id not in ("", info.sandbox_id):
         raise BadParameter("a session's sandbox cannot change. Start a new session.", param_hint="--sandbox")
     if place.profile and place.profile != info.profile:
         raise BadParameter("a session's profile cannot change. Start a new session.", param_hint="--profile")
-    profile = pb.Session()
-    if info.profile and (given.allow or given.deny):
-        with suppress(sandlot.NotFound):  # it has left the config file
-            profile = (await client.profile(info.profile)).session
-    changes = given.settings(info, profile)
+    changes = given.settings()
     if given.agent and given.agent != info.agent:
         changes["agent"] = given.agent
     else:  # repeating the first command must not need the session to be idle
         changes = {name: value for name, value in changes.items() if value != getattr(info, name)}
     if changes:
-        await session.update(**changes)
+        await session.update(join=True, **changes)
     return session, info.last_sequence
-
-
-def _changed(base: pb.Sandbox, given: dict[str, Any]) -> pb.Sandbox:
-    """What is not given stays, or --network alone would take a profile's agent out of its isolation."""
-    sandbox = pb.Sandbox()
-    sandbox.CopyFrom(base)
-    if "allowed_hosts" in given or given.get("network", base.network) != base.network:
-        del sandbox.allowed_hosts[:]
-    sandbox.MergeFrom(pb.Sandbox(**given))
-    return sandbox

@@ -61,8 +61,8 @@ class SessionOptions:
     retries: Annotated[int | None, Option(metavar="N", min=0, max=20, help="Try a failed turn again.")] = None
     fallback: Annotated[list[str] | None, _text("AGENT[:MODEL]|:MODEL", "Who takes over after that.")] = None
 
-    def settings(self, current: pb.Session, profile: pb.Session) -> dict[str, Any]:
-        """Those that were given, but for the agent. `current` has the parts to keep if they were not."""
+    def settings(self) -> dict[str, Any]:
+        """Those that were given, but for the agent. The server lays them over a profile's or a session's."""
         servers = [extensions.mcp_server(*pair) for pair in pairs(self.mcp, "--mcp").items()]
         servers += extensions.read_mcp_servers(self.mcp_config) if self.mcp_config else []
         given = {
@@ -71,55 +71,44 @@ class SessionOptions:
             "mode": self.mode and self.mode.upper(),
             "effort": self.effort,
             "system_prompt": self.system_prompt,
-            "permission_policy": self._policy(current.permission_policy, profile.permission_policy),
-            "retry_policy": self._retry_policy(current.retry_policy),
+            "permission_policy": self._policy(),
+            "retry_policy": self._retry_policy(),
             "mcp_servers": servers if servers or self.mcp_config else None,
             "skills": [extensions.read_skill(folder) for folder in self.skill or ()] or None,
             "trust_workspace": self.trust_workspace,
             "tools": extensions.read_tools(self.tools) if self.tools else None,
-            "delegation": self._delegation(current.delegation),
+            "delegation": pb.Delegation(profiles=self.delegate) if self.delegate else None,
             "env": pairs(self.env, "--env") or None,
             "secrets": read_secrets(self.secret) or None,
             "labels": pairs(self.label, "--label") or None,
         }
         return {name: value for name, value in given.items() if value is not None}
 
-    def _delegation(self, current: pb.Delegation) -> pb.Delegation | None:
-        if not self.delegate:
-            return None
-        delegation = pb.Delegation()
-        delegation.CopyFrom(current)
-        delegation.profiles[:] = self.delegate
-        return delegation
+    def turned_off(self, session: pb.Session) -> dict[str, Any]:
+        """What the options ask to be empty and the session still has, since a merge skips empty values."""
+        off: dict[str, Any] = {}
+        if self.retries == 0 and session.retry_policy.max_retries:
+            off["retry_policy"] = {"max_retries": 0}
+        if self.trust_workspace is False and session.trust_workspace:
+            off["trust_workspace"] = False
+        if self.mcp_config and session.mcp_servers and not self.settings()["mcp_servers"]:
+            off["mcp_servers"] = []
+        return off
 
-    def _retry_policy(self, current: pb.RetryPolicy) -> pb.RetryPolicy | None:
+    def _retry_policy(self) -> pb.RetryPolicy | None:
         if self.retries is None and not self.fallback:
             return None
-        policy = pb.RetryPolicy()
-        policy.CopyFrom(current)
-        policy.max_retries = policy.max_retries if self.retries is None else self.retries
-        if self.fallback:
-            del policy.fallbacks[:]
+        policy = pb.RetryPolicy(max_retries=self.retries)
         for agent, _, model in (text.partition(":") for text in self.fallback or ()):
             policy.fallbacks.add(agent=agent, model=model)
         return policy
 
-    def _policy(
-        self, current: pb.PermissionPolicy, profile: pb.PermissionPolicy
-    ) -> pb.PermissionPolicy | None:
+    def _policy(self) -> pb.PermissionPolicy | None:
         if not (self.allow or self.deny or self.otherwise or self.answer_within):
             return None
         policy = pb.PermissionPolicy()
-        policy.CopyFrom(current)
-        # Each option replaces only what it could have set, or one more --deny would lift a profile's.
-        denied = [_rule(text, "deny") for text in self.deny or ()]
-        allowed = [_rule(text, "allow") for text in self.allow or ()]
-        replaced = {rule.action for rule in denied + allowed}
-        kept = [rule for rule in current.rules if rule.action not in replaced or rule in profile.rules]
-        del policy.rules[:]
-        for rule in denied + kept + allowed:
-            if rule not in policy.rules:
-                policy.rules.append(rule)
+        policy.rules.extend(_rule(text, "deny") for text in self.deny or ())
+        policy.rules.extend(_rule(text, "allow") for text in self.allow or ())
         if self.otherwise:
             policy.default_action = pb.PermissionPolicy.Action.Value(self.otherwise.upper())
         if self.answer_within:
@@ -134,7 +123,7 @@ class BudgetOptions:
     max_tool_calls: Annotated[int | None, Option(metavar="N", help="Stop past this many tool calls.")] = None
     max_time: Annotated[str | None, _text("DURATION", "Stop past this working time, such as 10m.")] = None
 
-    def budget(self, current: pb.Budget) -> pb.Budget | None:
+    def budget(self) -> pb.Budget | None:
         if max(abs(self.max_tokens or 0), abs(self.max_tool_calls or 0)) > _MAX_COUNT:
             raise BadParameter("the budget is too large. Leave it out for no bound.")
         given = pb.Budget(
@@ -142,12 +131,7 @@ class BudgetOptions:
         )
         if self.max_time:
             given.max_working_time.FromTimedelta(duration(self.max_time, "--max-time"))
-        if not given.ListFields():
-            return None
-        for field, value in current.ListFields():
-            if not given.HasField(field.name):  # type: ignore[arg-type]
-                given.MergeFrom(pb.Budget(**{field.name: value}))
-        return given
+        return given if given.ListFields() else None
 
 
 def _rule(text: str, action: str) -> pb.PermissionRule:

@@ -1,6 +1,6 @@
 """Reads a table of a file into one of the API's messages, so that files use the API's own names."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -48,19 +48,6 @@ def read_table(table: object, known: Collection[str], path: Path, where: str) ->
         if name in result:
             raise mistake(path, f"{where}.{name}", "it is given twice. Remove one.")
         result[name] = value
-    return result
-
-
-def laid_over(base: M, over: M, dropped: Collection[str] = ()) -> M:
-    """A copy of `base` in which the fields of `over` win. Maps are joined key by key."""
-    result = type(base)()
-    result.CopyFrom(base)
-    for name in (
-        *dropped,
-        *(field.name for field, value in over.ListFields() if not isinstance(value, Mapping)),
-    ):
-        result.ClearField(name)
-    result.MergeFrom(over)
     return result
 
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self, Unpack
 
-from sandlot import _inputs, _tools
+from sandlot import _fields, _inputs, _tools
 from sandlot import v1 as pb
 from sandlot._async import runtime
 from sandlot._async.calls import Calls
@@ -172,7 +172,8 @@ class Client:
             **settings,
         }
         fields["tools"], functions = _tools.sort_out(settings.get("tools", ()))
-        request = pb.CreateSessionRequest(session=pb.Session(agent=agent, sandbox_id=sandbox_id, **fields))
+        session = _fields.message(pb.Session, {"agent": agent, "sandbox_id": sandbox_id, **fields})
+        request = pb.CreateSessionRequest(session=session)
         return Session(self._calls, await self._calls.unary(self._stub.CreateSession, request), functions)
 
     async def session(self, session_id: str, *, tools: Iterable[_tools.Toolable] = ()) -> Session:
@@ -190,7 +191,7 @@ class Client:
     ) -> AsyncIterator[pb.Session]:
         """Newest first. With `parent_session_id`, only the children of that session."""
         fields: dict[str, Any] = {"state": state, "labels": map("=".join, (labels or {}).items())}
-        request = pb.ListSessionsRequest(parent_session_id=parent_session_id, **fields)
+        request = _fields.message(pb.ListSessionsRequest, {"parent_session_id": parent_session_id, **fields})
         async for page in self._calls.pages(self._stub.ListSessions, request):
             for session in page.sessions:
                 yield session
@@ -254,7 +255,9 @@ class Client:
         """Takes the fields of `sandlot.v1.Sandbox`. Sessions join it through `sandbox_id`."""
         fields: dict[str, Any] = {"id": id or _inputs.new_id(), "workspace": self._workspace(workspace)}
         fields.update(settings)
-        request = pb.CreateSandboxRequest(sandbox=pb.Sandbox(provider=provider, **fields))
+        request = pb.CreateSandboxRequest(
+            sandbox=_fields.message(pb.Sandbox, {"provider": provider, **fields})
+        )
         info = await self._calls.unary(self._calls.sandboxes.CreateSandbox, request, timeout=None)
         return Sandbox(self._calls, info)
 

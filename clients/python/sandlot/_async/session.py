@@ -9,7 +9,7 @@ from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import IO, Any, Literal, TypeVar, Unpack
 
-from sandlot import _inputs, _tools, _truncation
+from sandlot import _fields, _inputs, _tools, _truncation
 from sandlot import v1 as pb
 from sandlot._async import runtime
 from sandlot._async.calls import Calls
@@ -50,6 +50,7 @@ class Session:
         variables: Mapping[str, str] | None = None,
         check: pb.Check | _inputs.Fields | str | None = None,
         fail_if_busy: bool = False,
+        allow_empty_workspace: bool = False,
         on_permission: OnPermission | None = None,
         on_question: OnQuestion | None = None,
     ) -> Run:
@@ -63,6 +64,9 @@ class Session:
             raise TypeError("`attachments` takes a list of paths, bytes or Attachment messages.")
         fields: dict[str, Any] = {
             "id": id or _inputs.new_id(),
+            "prompt": prompt,
+            "fail_if_busy": fail_if_busy,
+            "allow_empty_workspace": allow_empty_workspace,
             "output_schema_json": _inputs.schema_json(output_schema),
             "max_output_retries": max_output_retries,
             "budget": budget,
@@ -72,7 +76,7 @@ class Session:
         if attachments:
             limit = self._calls.max_request_bytes
             fields["attachments"] = await runtime.blocking(_inputs.attachments, attachments, limit)
-        turn = pb.Turn(prompt=prompt, fail_if_busy=fail_if_busy, **fields)
+        turn = _fields.message(pb.Turn, fields)
         request = pb.CreateTurnRequest(session_id=self.id, turn=turn)
         return Run(self, await self._calls.unary(self._stub.CreateTurn, request), on_permission, on_question)
 
@@ -166,14 +170,21 @@ class Session:
         self.info = await self._calls.unary(self._stub.GetSession, pb.GetSessionRequest(session_id=self.id))
         return self.info
 
-    async def update(self, *, agent: str | None = None, **settings: Unpack[_inputs.Settings]) -> pb.Session:
-        """Replaces the settings that are given, even with empty values. A new `agent` swaps the agent."""
+    async def update(
+        self, *, agent: str | None = None, join: bool = False, **settings: Unpack[_inputs.Settings]
+    ) -> pb.Session:
+        """Replaces the fields that are given, at any depth, even with empty values; all others stay.
+
+        With `join`, maps and permission rules are added to the session's instead, and empty values change
+        nothing. A new `agent` swaps the agent.
+        """
         fields: dict[str, Any] = {**settings, "agent": agent} if agent else {**settings}
         functions = self._functions
         if "tools" in settings:
             fields["tools"], functions = _tools.sort_out(settings["tools"])
-        request = pb.UpdateSessionRequest(session_id=self.id, session=pb.Session(**fields))
-        request.update_mask.paths.extend(fields)
+        request = pb.UpdateSessionRequest(session_id=self.id, session=_fields.message(pb.Session, fields))
+        if not join:
+            request.update_mask.paths.extend(_fields.paths(pb.Session.DESCRIPTOR, fields))
         self.info = await self._calls.unary(self._stub.UpdateSession, request)
         self._functions = functions
         return self.info

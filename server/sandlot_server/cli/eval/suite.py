@@ -9,7 +9,8 @@ from sandlot import v1 as pb
 from sandlot_server.cli.eval.document import as_json, is_blank, read_yaml
 from sandlot_server.cli.eval.expectations import KINDS, Expectation, read_expectation
 from sandlot_server.config.loader import typed_path
-from sandlot_server.config.messages import laid_over, mistake, read_message, read_seconds, read_table
+from sandlot_server.config.merging import laid_over
+from sandlot_server.config.messages import mistake, read_message, read_seconds, read_table
 
 MAX_REPEAT = 1000
 MAX_PARALLEL = 64

@@ -1,13 +1,11 @@
 """The commands that change a session or its running turn."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
 import sandlot
-from sandlot import v1 as pb
 from sandlot_server.cli.options import Server, not_empty, with_groups
 from sandlot_server.cli.screen import print_table, word
 from sandlot_server.cli.sessions.finding import SessionId, only, opened
@@ -56,17 +54,16 @@ def suspend(*, session_id: SessionId, server: Server) -> None:
 @with_groups
 def update(*, session_id: SessionId, settings: SessionOptions, budget: BudgetOptions, server: Server) -> None:
     """Change settings, or swap the agent. A budget here bounds all turns together."""
-    with server.connect() as client:
-        session, profile = client.session(session_id), pb.Session()
-        if session.info.profile and (settings.allow or settings.deny):
-            with suppress(sandlot.NotFound):  # it has left the config file
-                profile = client.profile(session.info.profile).session
-        changes = settings.settings(session.info, profile)
-        if bounds := budget.budget(session.info.budget):
-            changes["budget"] = bounds
-        if not (changes or settings.agent):
-            raise BadParameter("there is nothing to change. See `sandlot sessions update --help`.")
-        print(f"Updated {session.update(agent=settings.agent, **changes).id}.")
+    changes = settings.settings()
+    if bounds := budget.budget():
+        changes["budget"] = bounds
+    if not (changes or settings.agent):
+        raise BadParameter("there is nothing to change. See `sandlot sessions update --help`.")
+    with opened(server, session_id) as session:
+        session.update(agent=settings.agent, join=True, **changes)
+        if off := settings.turned_off(session.info):
+            session.update(**off)
+        print(f"Updated {session.id}.")
 
 
 @with_groups

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import msgspec
-from google.api import field_behavior_pb2 as behavior
-from google.protobuf.field_mask_pb2 import FieldMask
 
 from sandlot import v1 as pb
 from sandlot_server.errors import (
@@ -14,11 +12,10 @@ from sandlot_server.errors import (
     InvalidArgument,
     NotFound,
     SandlotError,
-    suggest,
 )
 from sandlot_server.sessions import notes
 from sandlot_server.sessions.agent.launching import require_runnable
-from sandlot_server.sessions.commands import settings
+from sandlot_server.sessions.commands import settings, updates
 from sandlot_server.sessions.delegation import inheritance
 from sandlot_server.sessions.ids import chosen_id
 from sandlot_server.sessions.live_session import LiveSession
@@ -26,12 +23,8 @@ from sandlot_server.sessions.profiles import examples
 from sandlot_server.sessions.registry import Registry
 from sandlot_server.sessions.services import Services
 from sandlot_server.sessions.state import CANCELLED, SessionState, end_turn
-from sandlot_server.sessions.strategy import choices
 from sandlot_server.store.contract import Store
 
-_OUTPUT_ONLY = settings.fields_with(pb.Session, behavior.OUTPUT_ONLY)
-_FIXED = {"id", *settings.fields_with(pb.Session, behavior.IMMUTABLE)}
-_UPDATABLE = set(pb.Session.DESCRIPTOR.fields_by_name) - _FIXED - set(_OUTPUT_ONLY)
 _UPDATABLE_WHILE_RUNNING = {"labels", "permission_policy", "budget", "include_raw"}
 
 
@@ -127,19 +120,17 @@ async def update_session(
     registry: Registry, live: LiveSession, values: pb.Session, paths: Sequence[str]
 ) -> None:
     state = live.state
-    names = _fields_to_update(state.session, values, paths)
-    updated = pb.Session()
-    # A change to who works applies to the session's own settings, and ends any route or fallback.
-    updated.CopyFrom(choices.own(state.session) if names & set(choices.FIELDS) else state.session)
-    swapping = "agent" in names and values.agent != updated.agent
-    if swapping:
-        _replace(updated, pb.Session(), set(choices.TIED_TO_AGENT))
-    _replace(updated, values, names)
+    names = updates.named_fields(values, paths)
+    profile = state.services.profiles.find(state.session.profile) or pb.Profile()
+    updated = updates.applied(state.session, values, paths, profile.session)
     secrets = dict(updated.secrets) if "secrets" in names else state.secrets()
+    if "secrets" in names and not paths:
+        with suppress(FailedPrecondition):  # their key is lost, and these are given in their place
+            secrets = state.secrets() | secrets
     updated.ClearField("secrets")
     settings.settle_session(state.services, updated, secrets)
 
-    changed = {name for name in _UPDATABLE if getattr(updated, name) != getattr(state.session, name)}
+    changed = {name for name in updates.UPDATABLE if getattr(updated, name) != getattr(state.session, name)}
     if changed & {"agent", "retry_policy"}:
         await require_runnable(state.services, updated)
     needs_restart = bool((changed | (names & {"secrets"})) - _UPDATABLE_WHILE_RUNNING)
@@ -152,7 +143,8 @@ async def update_session(
         await live.dismiss_agent()
         live.agent.wanted = was_live
     previous_agent = state.session.agent
-    _replace(state.session, updated, changed | {"own_choice"})
+    for name in changed | {"own_choice"}:
+        updates.replace(state.session, updated, name)
     if "secrets" in names:
         state.set_secrets(secrets)
     state.publish()
@@ -215,23 +207,3 @@ async def children_of(store: Store, session_id: str) -> list[pb.Session]:
             with suppress(NotFound):
                 children.append(await store.get_session(child_id))
     return [child for child in children if child.parent_session_id == session_id]  # an id can be used again
-
-
-def _fields_to_update(current: pb.Session, values: pb.Session, paths: Sequence[str]) -> set[str]:
-    names = set(paths or (field.name for field, _ in values.ListFields())) - set(_OUTPUT_ONLY)
-    for name in names - _UPDATABLE:
-        if name not in _FIXED:
-            raise InvalidArgument(
-                "BAD_UPDATE_MASK", f"{name[:100]!r} cannot be updated. {suggest(name, _UPDATABLE)}"
-            )
-        if getattr(values, name) != getattr(current, name):
-            raise InvalidArgument(
-                "BAD_UPDATE_MASK", f"{name} is fixed when a session is made. Make or fork another."
-            )
-    return names & _UPDATABLE
-
-
-def _replace(target: pb.Session, source: pb.Session, names: set[str]) -> None:
-    FieldMask(paths=names).MergeMessage(
-        source, target, replace_message_field=True, replace_repeated_field=True
-    )

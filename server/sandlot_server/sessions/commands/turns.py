@@ -1,6 +1,7 @@
 """Commands on a session's turns and requests. A retry of any of them is safe."""
 
 from sandlot import v1 as pb
+from sandlot_server.config.merging import laid_over
 from sandlot_server.errors import AlreadyExists, FailedPrecondition, InvalidArgument, ResourceExhausted
 from sandlot_server.sessions import notes
 from sandlot_server.sessions.commands import settings
@@ -27,8 +28,8 @@ async def create_turn(registry: Registry, live: LiveSession, turn: pb.Turn) -> p
             raise AlreadyExists("TURN_EXISTS", f"There is already another turn {turn.id!r}. Use another id.")
         return await get_turn(services.store, state.session.id, turn.id)
 
-    if state.session.HasField("check") and not turn.HasField("check"):
-        turn.check.CopyFrom(state.session.check)
+    if state.session.HasField("check"):
+        turn.check.CopyFrom(laid_over(state.session.check, turn.check))
     settings.settle_turn(state.adapter, turn)
     if state.log.masker.text(turn.check.command) != turn.check.command:
         raise InvalidArgument("SECRET_IN_SETTINGS", "check.command holds a secret. Refer to it as $NAME.")

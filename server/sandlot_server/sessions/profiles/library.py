@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from sandlot import v1 as pb
-from sandlot_server.config.messages import laid_over, mistake, read_messages
+from sandlot_server.config.merging import laid_over
+from sandlot_server.config.messages import mistake, read_messages
 from sandlot_server.errors import InvalidArgument, NotFound, suggest
 from sandlot_server.sessions.profiles.templates import Template
 from sandlot_server.sessions.strategy.choices import TIED_TO_AGENT
@@ -57,7 +58,7 @@ class Profiles:
             dropped += TIED_TO_AGENT
         if session.sandbox_id:
             dropped += ["sandbox", "cwd"]
-        if session.HasField("sandbox"):
+        if session.sandbox.provider:  # other settings alone must not take it out of a shared sandbox
             dropped += ["sandbox_id"]
         session.CopyFrom(laid_over(base, session, dropped))
 
