@@ -8,7 +8,7 @@ from google.protobuf.empty_pb2 import Empty
 
 from sandlot import v1 as pb
 from sandlot_server.errors import InvalidArgument
-from sandlot_server.rpc.auth import Authenticator
+from sandlot_server.rpc.auth import Authenticator, creation_ns
 from sandlot_server.rpc.dispatch import Call
 from sandlot_server.rpc.streams import download, last_event_id
 from sandlot_server.sessions.commands import directory, lifecycle, turns
@@ -202,9 +202,7 @@ class AgentService:
         )
 
     async def CreateToken(self, request: pb.CreateTokenRequest, _: Call) -> pb.Token:
-        if request.token.session_id:
-            await self._store.get_session(request.token.session_id)
-        return self._auth.issue(request.token)
+        return self._auth.issue(request.token, await creation_ns(self._store, request.token.session_id))
 
 
 def _cursor(request: pb.WatchEventsRequest | pb.RunTurnRequest, call: Call) -> int:

@@ -12,6 +12,7 @@ from google.protobuf.message import Message
 
 from sandlot import v1 as pb
 from sandlot_server.errors import FailedPrecondition, InvalidArgument, PermissionDenied, Unauthenticated
+from sandlot_server.store.contract import Store
 
 _PREFIX = "scoped."
 _DEFAULT_TTL_SECONDS = 3600
@@ -28,10 +29,17 @@ class Caller(msgspec.Struct, frozen=True, omit_defaults=True):
     read_only: bool = False
     session_id: str = ""
     expires: float = math.inf
+    session_created_ns: int = 0  # tells that session from a later one of the same id
 
     def check_expiry(self) -> None:
         if time.time() >= self.expires:
             raise Unauthenticated("TOKEN_EXPIRED", "The token has expired. Get a new one.")
+
+    async def check_session(self, store: Store) -> None:
+        if self.session_created_ns != await creation_ns(store, self.session_id):
+            raise Unauthenticated(
+                "BAD_TOKEN", f"The token was made for an earlier session {self.session_id!r}. Get a new one."
+            )
 
     def authorize(self, method: MethodDescriptor, request: Message | None) -> None:
         name = method.name
@@ -95,7 +103,7 @@ class Authenticator:
         caller.check_expiry()
         return caller
 
-    def issue(self, asked: pb.Token) -> pb.Token:
+    def issue(self, asked: pb.Token, session_created_ns: int = 0) -> pb.Token:
         if self._main is None:
             raise FailedPrecondition(
                 "TOKENS_OFF", "This server checks no token. Start it without --no-token."
@@ -107,7 +115,13 @@ class Authenticator:
             raise InvalidArgument(
                 "BAD_TOKEN_REQUEST", "name must have at most 128 characters, and not be 'main'."
             )
-        caller = Caller(asked.name or "scoped", asked.read_only, asked.session_id, time.time() + seconds)
+        caller = Caller(
+            asked.name or "scoped",
+            asked.read_only,
+            asked.session_id,
+            time.time() + seconds,
+            session_created_ns,
+        )
         claims = _base64(msgspec.json.encode(caller))
         token = pb.Token(name=caller.name, read_only=caller.read_only, session_id=caller.session_id)
         token.secret = f"{_PREFIX}{claims}.{self._sign(claims)}"
@@ -117,6 +131,11 @@ class Authenticator:
     def _sign(self, claims: str) -> str:
         assert self._main
         return _base64(hmac.digest(self._main, (_PREFIX + claims).encode(), "sha256"))
+
+
+async def creation_ns(store: Store, session_id: str) -> int:
+    """0 for no session. Raises NotFound for one that was deleted."""
+    return (await store.get_session(session_id)).create_time.ToNanoseconds() if session_id else 0
 
 
 def _base64(data: bytes) -> str:

@@ -21,7 +21,7 @@ from google.rpc import error_details_pb2, status_pb2
 from sandlot_server.errors import InvalidArgument, SandlotError, first_cause
 from sandlot_server.rpc.auth import Authenticator, Caller
 from sandlot_server.rpc.unknown import refuse_unknown
-from sandlot_server.sessions.observers import Telemetry
+from sandlot_server.sessions.services import Services
 
 ERROR_DOMAIN = "sandlot.dev"
 _MAX_MESSAGE_BYTES = 1200  # a status travels twice in the trailers, which clients cap at 8 KiB
@@ -44,10 +44,10 @@ def service_handler(
     servicer: object,
     auth: Authenticator,
     mask: Callable[[str], str],
-    telemetry: Telemetry,
+    services: Services,
 ) -> grpc.GenericRpcHandler:
     handlers = {
-        method.name: _Method(method, getattr(servicer, method.name), auth, mask, telemetry).handler()
+        method.name: _Method(method, getattr(servicer, method.name), auth, mask, services).handler()
         for method in service.methods
     }
     return grpc.method_handlers_generic_handler(service.full_name, handlers)
@@ -59,7 +59,7 @@ class _Method:
     function: Callable[[Any, Call], Any]
     auth: Authenticator
     mask: Callable[[str], str]
-    telemetry: Telemetry
+    services: Services
 
     @cached_property
     def _name(self) -> str:
@@ -92,10 +92,11 @@ class _Method:
         metadata = dict(tuple(context.invocation_metadata() or ()))
         streaming = False
         try:
-            with self.telemetry.call(self._name, metadata):
+            with self.services.telemetry.call(self._name, metadata):
                 caller = self.auth.identify(str(metadata.get("authorization", "")))
                 request = await self._parse(sent) if isinstance(sent, bytes) else self._parse_each(sent)
                 caller.authorize(self.descriptor, request if isinstance(request, Message) else None)
+                await caller.check_session(self.services.store)
                 result = self.function(request, Call(caller, metadata))
                 if not self.descriptor.server_streaming:
                     return _serialize(await result)

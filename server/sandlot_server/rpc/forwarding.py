@@ -3,7 +3,7 @@
 A call is placed by the fields of its request, so a new method needs nothing here.
 """
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, suppress
 from functools import partial
 from types import SimpleNamespace
@@ -13,11 +13,12 @@ import grpc
 import structlog
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.descriptor_pb2 import MethodOptions
-from google.rpc import error_details_pb2, status_pb2
+from google.rpc import error_details_pb2
 
 from sandlot_server.config import Config
 from sandlot_server.errors import Elsewhere, InvalidArgument, NotFound, SandlotError
 from sandlot_server.rpc.dispatch import Call
+from sandlot_server.rpc.sealing import Broken, Refused, Sealing
 from sandlot_server.rpc.streams import peek
 from sandlot_server.sessions.registry import shutting_down
 from sandlot_server.sessions.replica import Replica
@@ -33,6 +34,8 @@ logger = structlog.get_logger()
 
 class Forwarder:
     def __init__(self, replica: Replica, config: Config) -> None:
+        key = replica.registry.services.vault.key_for("replicas")
+        self.sealing = Sealing(key, config.limits.max_request_bytes)
         self._replica = replica
         self._store = replica.registry.services.store
         self._credentials = _credentials(config)
@@ -68,38 +71,18 @@ class Forwarder:
     async def _unary(self, method: MethodDescriptor, function: Function, request: Any, call: Call) -> Any:
         address, request = await self._place(method, request, call)
         if not address:
-            try:
-                return await function(request, call)
-            except SandlotError:
-                if method.client_streaming and _FORWARDED in call.metadata:
-                    async for _ in request:  # grpc.aio loses a status that arrives while it still sends
-                        pass
-                raise
-        forwarded = self._start(address, method, request, call)
-        try:
-            return await forwarded
-        except grpc.aio.AioRpcError as failure:
-            raise self._explain(address, failure) from None
-        finally:
-            forwarded.cancel()
+            return await function(request, call)
+        [reply] = [each async for each in self._forward(address, method, request, call)]
+        return reply
 
     async def _stream(
         self, method: MethodDescriptor, function: Function, request: Any, call: Call
     ) -> AsyncGenerator[Any, None]:
         address, request = await self._place(method, request, call)
-        if not address:
-            async with aclosing(function(request, call)) as replies:
-                async for reply in replies:
-                    yield reply
-            return
-        forwarded = self._start(address, method, request, call)
-        try:
-            async for reply in forwarded:
+        replies = self._forward(address, method, request, call) if address else function(request, call)
+        async with aclosing(replies):
+            async for reply in replies:
                 yield reply
-        except grpc.aio.AioRpcError as failure:
-            raise self._explain(address, failure) from None
-        finally:
-            forwarded.cancel()
 
     async def _place(self, method: MethodDescriptor, request: Any, call: Call) -> tuple[str, Any]:
         """The address to forward to, which is empty for here; and the request, still unread."""
@@ -133,33 +116,44 @@ class Forwarder:
                 return (await self._replica.workspaces.get(sandbox_id)).id
         return ""
 
-    def _start(self, address: str, method: MethodDescriptor, request: Any, call: Call) -> Any:
+    async def _forward(
+        self, address: str, method: MethodDescriptor, request: Any, call: Call
+    ) -> AsyncGenerator[bytes, None]:
+        """Raises the holder's own error as it was, or Elsewhere if the holder was not reached."""
+
+        async def requests() -> AsyncIterator[bytes]:
+            if method.client_streaming:
+                async for piece in request:
+                    yield piece.SerializeToString()
+            else:
+                yield request.SerializeToString()
+
+        name = f"/{method.containing_service.full_name}/{method.name}"
+        metadata = [(key, str(call.metadata[key])) for key in _PASSED_ON if key in call.metadata]
+        replies = self.sealing.call(self._channel(address), name, [*metadata, (_FORWARDED, "1")], requests())
+        try:
+            async with aclosing(replies):
+                async for reply in replies:
+                    yield reply
+        except Refused as refusal:
+            status, info = refusal.status, error_details_pb2.ErrorInfo()
+            status.details[0].Unpack(info)
+            raise _ERRORS.get(status.code, SandlotError)(info.reason, status.message) from None
+        except (grpc.aio.AioRpcError, Broken) as failure:
+            # Not closed, since other calls may be using it. A new one has no back-off to wait out.
+            self._channels.pop(address, None)
+            cause = failure.message if isinstance(failure, Broken) else failure.details()
+            logger.warning("a call could not be forwarded", to=address, cause=cause)
+            raise Elsewhere(address) from None
+
+    def _channel(self, address: str) -> grpc.aio.Channel:
         if address not in self._channels:
             self._channels[address] = (
                 grpc.aio.secure_channel(address, self._credentials, self._options)
                 if self._credentials and not address.startswith("unix:")
                 else grpc.aio.insecure_channel(address, self._options)
             )
-        kinds = ["stream" if each else "unary" for each in (method.client_streaming, method.server_streaming)]
-        stub = getattr(self._channels[address], "_".join(kinds))(
-            f"/{method.containing_service.full_name}/{method.name}", lambda each: each.SerializeToString()
-        )
-        given = [(name, str(call.metadata[name])) for name in _PASSED_ON if name in call.metadata]
-        metadata = [
-            (name, value if value.isascii() and value.isprintable() else "?") for name, value in given
-        ]
-        return stub(request, metadata=[*metadata, (_FORWARDED, "1")])
-
-    def _explain(self, address: str, failure: grpc.aio.AioRpcError) -> SandlotError:
-        """The holder's own error, as it was; else the holder was not reached."""
-        details: Any = dict(tuple(failure.trailing_metadata() or ())).get("grpc-status-details-bin", b"")
-        status, info = status_pb2.Status.FromString(details), error_details_pb2.ErrorInfo()
-        if status.details and status.details[0].Unpack(info):
-            return _ERRORS.get(status.code, SandlotError)(info.reason, status.message)
-        # Not closed, since other calls may be using it. A new one has no back-off to wait out.
-        self._channels.pop(address, None)
-        logger.warning("a call could not be forwarded", to=address, cause=failure.details())
-        return Elsewhere(address)
+        return self._channels[address]
 
 
 def _credentials(config: Config) -> grpc.ChannelCredentials | None:

@@ -63,8 +63,9 @@ async def run_grpc(
 
         forwarder = Forwarder(replica, config)
         servicers = {service: forwarder.around(service, servicer) for service, servicer in servicers.items()}
+    handlers = [service_handler(*each, auth, mask, core.services) for each in servicers.items()]
     server.add_generic_rpc_handlers(
-        [service_handler(*each, auth, mask, core.services.telemetry) for each in servicers.items()]
+        [*handlers, forwarder.sealing.handler(handlers)] if forwarder else handlers
     )
     names = [service.full_name for service in servicers]
     health_servicer = health.aio.HealthServicer()

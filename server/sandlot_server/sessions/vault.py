@@ -44,13 +44,13 @@ class Vault:
     def fingerprint(self, request: Message) -> bytes:
         """Tells a retry from a different request. Keyed, because requests can hold secrets."""
         return hmac.digest(
-            self._derive("fingerprint"), request.SerializeToString(deterministic=True), "sha256"
+            self.key_for("fingerprint"), request.SerializeToString(deterministic=True), "sha256"
         )
 
     def _cipher(self) -> "AESGCM":
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-        return AESGCM(self._derive("seal"))
+        return AESGCM(self.key_for("seal"))
 
-    def _derive(self, purpose: str) -> bytes:
+    def key_for(self, purpose: str) -> bytes:
         return hmac.digest(self._key, purpose.encode(), "sha256")

@@ -4,10 +4,9 @@ Files are stored as chunks named by their content, so a transcript that only gro
 """
 
 import sqlite3
-import tempfile
 import zlib
 from collections.abc import AsyncIterator, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import anyio
@@ -16,6 +15,7 @@ from sandlot import v1 as pb
 from sandlot_server.errors import FailedPrecondition, NotFound, SandlotError
 from sandlot_server.sandboxes.contract import FileInfo, Files
 from sandlot_server.sessions import notes
+from sandlot_server.sessions.agent.memory_masking import mask_files
 from sandlot_server.sessions.state import SessionState
 from sandlot_server.sessions.writing.masking import Masker
 
@@ -35,7 +35,7 @@ class Snapshots:
             if sum(file.size for file in files) > MAX_STATE_BYTES:
                 raise FailedPrecondition("STATE_TOO_LARGE", f"It is over {MAX_STATE_BYTES >> 20} MiB.")
             chunks_of = await self._store(home, files)
-        except (SandlotError, OSError) as error:
+        except (SandlotError, OSError, sqlite3.Error) as error:
             message = f"The agent's state could not be copied, so this turn cannot be forked from. {error}"
             state.log.notice(turn_id, pb.Notice.WARNING, message)
             return
@@ -65,7 +65,7 @@ class Snapshots:
         async def content(chunk_ids: list[str]) -> AsyncIterator[bytes]:
             for chunk_id in chunk_ids:
                 data = await store.read_content(state.session.id, chunk_id, 0, 2 * CHUNK_BYTES)
-                yield zlib.decompressobj().decompress(data or b"", CHUNK_BYTES)
+                yield from_chunk(data or b"")
 
         with anyio.CancelScope(shield=True):  # half of the files would pass for all of them
             for path, chunk_ids in snapshot.files.items():
@@ -107,22 +107,12 @@ async def _state_files(home: Files, paths: Sequence[str]) -> list[FileInfo]:
 
 
 def _compress(contents: dict[str, bytes], masker: Masker, scratch: Path) -> dict[str, list[bytes]]:
-    for path in contents:
-        if masker.found_in(contents.get(wal := f"{path}-wal", b"")):
-            # Masking would break the checksums of a write-ahead log, but the database itself has none.
-            contents[path], contents[wal] = _apply_wal(contents[path], contents[wal], scratch), b""
-    masked = {path: masker.file(data) for path, data in contents.items()}
-    return {
-        path: [zlib.compress(data[at : at + CHUNK_BYTES], 1) for at in range(0, len(data), CHUNK_BYTES)]
-        for path, data in masked.items()
-    }
+    return {path: to_chunks(data) for path, data in mask_files(contents, masker, scratch).items()}
 
 
-def _apply_wal(database: bytes, wal: bytes, scratch: Path) -> bytes:
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        copy = Path(folder, "db")
-        copy.write_bytes(database)
-        Path(folder, "db-wal").write_bytes(wal)
-        with suppress(sqlite3.Error), closing(sqlite3.connect(copy)) as db:
-            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        return copy.read_bytes()
+def to_chunks(data: bytes) -> list[bytes]:
+    return [zlib.compress(data[at : at + CHUNK_BYTES], 1) for at in range(0, len(data), CHUNK_BYTES)]
+
+
+def from_chunk(chunk: bytes) -> bytes:
+    return zlib.decompressobj().decompress(chunk, CHUNK_BYTES)

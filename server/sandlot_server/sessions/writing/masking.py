@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from traceback import format_exception
 from typing import Any
 
@@ -14,12 +15,14 @@ MASK = "[masked]"
 MIN_SECRET_LENGTH = 6  # anything shorter turns up in ordinary text
 _MIN_LINE_LENGTH = 20
 _MIN_BEGINNING_LENGTH = 4
+_MIN_DISTINCTIVE_LENGTH = 16
 
 
 class Masker:
     def __init__(self, secrets: Iterable[str]) -> None:
+        self._secrets = set(secrets)
         forms: set[str] = set()
-        for secret in secrets:
+        for secret in self._secrets:
             # Tool input and raw payloads are JSON, in which a value can be quoted once or twice.
             quoted = {json.dumps(secret, ensure_ascii=ascii_only)[1:-1] for ascii_only in (True, False)}
             forms |= {secret, secret.strip(), *quoted, *(json.dumps(form)[1:-1] for form in quoted)}
@@ -33,6 +36,25 @@ class Masker:
 
     def found_in(self, data: bytes) -> bool:
         return any(form in data for form in self._encoded)
+
+    def may_span_pages(self, data: bytes) -> bool:
+        """Like `found_in`, for a database, which splits a long value anywhere."""
+        starts = (form[:64] for form in self._encoded)
+        return any(each[: len(each) // 2] in data or each[len(each) // 2 :] in data for each in starts)
+
+    @cached_property
+    def distinctive(self) -> "Masker":
+        """For binary and encoded data, in which a short value can occur by chance."""
+        return Masker(secret for secret in self._secrets if len(secret) >= _MIN_DISTINCTIVE_LENGTH)
+
+    def spans(self, data: bytes) -> list[tuple[int, int]]:
+        """Where each secret begins and ends."""
+        found = (re.finditer(re.escape(form), data) for form in self._encoded)
+        return sorted(match.span() for matches in found for match in matches)
+
+    def stars(self, text: str) -> str:
+        """Keeps the length, and so any positions in the text."""
+        return self._pattern.sub(lambda match: "*" * len(match[0]), text)
 
     def text(self, text: str) -> str:
         return self._pattern.sub(MASK, text) if any(form in text for form in self._forms) else text
