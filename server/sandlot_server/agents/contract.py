@@ -73,6 +73,32 @@ class NpmPackage:
 
 
 @dataclass(frozen=True)
+class RepositoryUse:
+    """What an agent takes from a repository. Names are relative to any of its folders.
+
+    The core reads the instructions and adds them to the system prompt, or if the agent has none, to a prompt.
+    So an adapter switches off the agent's own loading of them, and sets `reads_itself` to nothing.
+    """
+
+    instructions: Sequence[str] = ("AGENTS.md",)  # in each folder, the first of these that it has
+    more_instructions: Sequence[str] = ()  # files, and folders of Markdown files, that it gets as well
+    imports: bool = False  # in those, `@path` brings in another file
+    # What it loads whatever it is told. The core fails the turn if one leads where the agent may not read.
+    reads_itself: Sequence[str] = ("AGENTS.md", "AGENT.md", "CLAUDE.md", "GEMINI.md", "QWEN.md")
+    settings: Sequence[str] = ()  # the files and folders that it loads with `trust_workspace`
+    always_loads_settings: bool = False  # without that too, so the core fails the turn if there are any
+
+
+@dataclass(frozen=True)
+class Repository:
+    root: str  # the workspace or a folder above it
+    settings: Sequence[str] = ()  # the paths of the adapter's `settings` that it has, from the root down
+
+    def named(self, *endings: str) -> list[str]:
+        return [path for path in self.settings if path.endswith(endings)]
+
+
+@dataclass(frozen=True)
 class Setup:
     """All that one run of an agent's process depends on."""
 
@@ -82,6 +108,7 @@ class Setup:
     endpoint: Endpoint | None  # None: the agent uses a login, or finds its model by itself
     resume_token: str = ""  # what the translator last gave to `Output.remember`
     config: AgentConfig = field(default_factory=AgentConfig)
+    repository: Repository = Repository("")
 
 
 @dataclass(frozen=True)
@@ -277,6 +304,7 @@ class Adapter:
     state_paths: Sequence[str] = ()  # under HOME: the files and folders that are the agent's memory
     skills_path: str = ""  # under HOME: where it looks for NAME/SKILL.md
     login_paths: Sequence[str] = ()  # under HOME: the files that hold a login
+    repository: RepositoryUse = RepositoryUse()
     # Its process runs beside the server, and gets the real key but none of the session's variables. Its
     # channel does its work in the sandbox.
     outside: bool = False

@@ -11,7 +11,16 @@ from sandlot import v1 as pb
 from sandlot_server.agents import acp
 from sandlot_server.agents.acp.fields import table, tables, text
 from sandlot_server.agents.acp.translator import AcpTranslator
-from sandlot_server.agents.contract import Answers, Feature, Json, Launch, Output, Prompt, Setup
+from sandlot_server.agents.contract import (
+    Answers,
+    Feature,
+    Json,
+    Launch,
+    Output,
+    Prompt,
+    RepositoryUse,
+    Setup,
+)
 
 _GO_AHEAD = "<sandlot-plan>The plan is approved. Carry it out.</sandlot-plan>"
 # Each describes a tool call that is in the log already.
@@ -135,9 +144,19 @@ ADAPTER = replace(
     command=("cursor-agent",),
     key_variable="CURSOR_API_KEY",
     login_paths=(".config/cursor/auth.json",),
+    repository=RepositoryUse(
+        reads_itself=("AGENTS.md", "CLAUDE.md", ".cursorrules", ".cursor/rules"),
+        settings=(
+            *(f".cursor/{name}" for name in ("mcp.json", "hooks.json", "cli.json", "commands")),
+            *(f"{folder}/skills" for folder in (".cursor", ".agents", ".claude", ".codex")),
+            *(f"{folder}/agents" for folder in (".cursor", ".claude", ".codex")),
+            *(f".claude/{name}" for name in ("settings.json", "settings.local.json", "commands")),
+        ),
+        always_loads_settings=True,
+    ),
     verified=False,
     note=(
         "Needs a Cursor account and its cursor-agent program. Tested only against a scripted agent. "
-        "Cursor's own settings, in the workspace too, decide what it asks permission for."
+        "Cursor's own settings decide what it asks permission for."
     ),
 )

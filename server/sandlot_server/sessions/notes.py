@@ -20,6 +20,7 @@ class Conversation(Struct):
     begun: bool = False  # the agent has had a prompt, so there is something to resume
     needs_handover: bool = False
     forgotten_turns: tuple[str, ...] = ()  # by rewinds; they are left out of a hand-over too
+    instructions_digest: str = ""  # of the repository's, if the agent was given them in a prompt
 
     def anew(self, *, needs_handover: bool) -> "Conversation":
         return Conversation(needs_handover=needs_handover, forgotten_turns=self.forgotten_turns)

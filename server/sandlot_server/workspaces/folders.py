@@ -1,6 +1,7 @@
 """The workspaces that the server makes. One lasts as long as any sandbox uses it, as a fork may."""
 
 import contextlib
+import os
 from pathlib import Path
 
 from sandlot import v1 as pb
@@ -21,6 +22,22 @@ def maker_of(site: Site, folder: Path) -> str:
     everything = site.folder("")
     parts = folder.relative_to(everything).parts if folder.is_relative_to(everything) else ()
     return parts[0] if parts[1:2] == (_WORKSPACE,) else ""
+
+
+def repository_root(site: Site, workspace: Path) -> Path:
+    """The nearest folder with a `.git` that a session could work in; or else the workspace itself.
+
+    A home folder is often under git for its settings' sake, which does not make it one project.
+    """
+    roots, home = site.config.workspace_roots, Path(site.environ.get("HOME", "/")).resolve()
+    maker = maker_of(site, workspace)
+    for folder in (workspace, *workspace.parents):
+        allowed = maker or roots is None or any(folder.is_relative_to(root.resolve()) for root in roots)
+        if not allowed or home.is_relative_to(folder) or maker_of(site, folder) != maker:
+            break
+        if os.path.lexists(folder / ".git"):
+            return folder
+    return workspace
 
 
 def require_free(site: Site, sandbox_id: str) -> None:

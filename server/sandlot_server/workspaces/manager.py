@@ -216,6 +216,11 @@ class Workspaces:
                 "Use the agent `builtin`, or another provider.",
             )
 
+    def repository_of(self, workspace: Path) -> tuple[Path, Sequence[Path]]:
+        """The root of a local workspace's repository, and the server's own folders in it. It blocks."""
+        root = folders.repository_root(self._site, workspace)
+        return root, [self._site.data_dir] if self._site.data_dir.is_relative_to(root) else []
+
     async def agents_folder(self, sandbox_id: str) -> str:
         """Where agents are installed inside it. Empty if it can use the server's own copies."""
         if await self._is_local(record := await self._load(sandbox_id)):

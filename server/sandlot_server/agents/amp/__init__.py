@@ -3,7 +3,7 @@
 from sandlot import v1 as pb
 from sandlot_server.agents.amp.launch import launch
 from sandlot_server.agents.amp.translator import AmpTranslator
-from sandlot_server.agents.contract import Adapter, Feature, NpmPackage
+from sandlot_server.agents.contract import Adapter, Feature, NpmPackage, RepositoryUse
 
 ADAPTER = Adapter(
     id="amp",
@@ -41,6 +41,12 @@ ADAPTER = Adapter(
     efforts=("low", "medium", "high", "ultra"),  # its modes, which also choose the model
     skills_path=".config/amp/skills",
     login_paths=(".local/share/amp/secrets.json",),
+    repository=RepositoryUse(
+        instructions=("AGENTS.md", "AGENT.md", "CLAUDE.md"),
+        reads_itself=("AGENTS.md", "AGENT.md", "CLAUDE.md"),
+        settings=(".amp", ".agents/skills", ".agents/commands", ".claude/skills"),
+        always_loads_settings=True,
+    ),
     one_turn_per_process=True,
     verified=False,
     note="Needs an Amp account, so whole turns are tested only on a stand-in. Threads are kept by Amp.",

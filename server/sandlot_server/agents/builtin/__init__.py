@@ -14,7 +14,7 @@ from sandlot import v1 as pb
 from sandlot_server.agents.builtin.channel import open_channel
 from sandlot_server.agents.builtin.protocol import HISTORY, SKILLS
 from sandlot_server.agents.builtin.translator import BuiltinTranslator
-from sandlot_server.agents.contract import Adapter, Feature, Launch, Setup
+from sandlot_server.agents.contract import Adapter, Feature, Launch, RepositoryUse, Setup
 from sandlot_server.errors import FailedPrecondition
 
 if importlib.util.find_spec("pydantic_ai") is None:
@@ -69,5 +69,6 @@ ADAPTER = Adapter(
     efforts=("minimal", "low", "medium", "high", "xhigh", "max"),
     state_paths=(HISTORY,),
     skills_path=SKILLS,
+    repository=RepositoryUse(reads_itself=()),
     note="It runs beside the server, with the model's key. Only its commands and files are in the sandbox.",
 )

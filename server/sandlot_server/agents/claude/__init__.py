@@ -3,7 +3,7 @@
 from sandlot import v1 as pb
 from sandlot_server.agents.claude.launch import launch
 from sandlot_server.agents.claude.translator import ClaudeTranslator
-from sandlot_server.agents.contract import Adapter, Feature, NpmPackage
+from sandlot_server.agents.contract import Adapter, Feature, NpmPackage, RepositoryUse
 
 ADAPTER = Adapter(
     id="claude",
@@ -19,6 +19,19 @@ ADAPTER = Adapter(
     state_paths=(".claude/projects", ".claude/plans"),
     skills_path=".claude/skills",
     login_paths=(".claude/.credentials.json",),
-    note="It reads the workspace's CLAUDE.md, but not its settings, hooks, skills or MCP servers, "
-    "which could run commands unasked.",
+    repository=RepositoryUse(
+        instructions=("CLAUDE.md", ".claude/CLAUDE.md", "AGENTS.md"),
+        more_instructions=(".claude/CLAUDE.md", "CLAUDE.local.md", ".claude/rules"),
+        imports=True,
+        reads_itself=(),
+        settings=(
+            ".mcp.json",
+            ".claude/settings.json",
+            ".claude/settings.local.json",
+            ".claude/skills",
+            ".claude/commands",
+            ".claude/agents",
+            ".claude/output-styles",
+        ),
+    ),
 )

@@ -10,7 +10,6 @@ SHELL_PREAMBLE_FILE = ".claude/shell-preamble.sh"
 
 _SETTINGS = {
     "permissions": {"ask": ["*"]},  # outranks every allow rule, and covers read-only tools
-    "disableAllHooks": True,  # a hook can answer a permission request itself
     "useAutoModeDuringPlan": False,  # or a classifier decides instead of us
 }
 
@@ -27,10 +26,7 @@ _ARGUMENTS = (
     "--thinking-display=summarized",
     "--permission-prompt-tool=stdio",
     "--system-prompt-snapshot=off",  # or a resumed conversation would keep its first system prompt
-    # The workspace's settings could run commands unasked, or send the key to another address.
-    "--setting-sources=user",
-    "--strict-mcp-config",
-    f"--settings={json.dumps(_SETTINGS)}",
+    "--strict-mcp-config",  # or it would look for servers in the folders above the repository too
     f"--disallowed-tools={','.join(_WITHHELD_TOOLS)}",
 )
 
@@ -38,7 +34,8 @@ _ENVIRONMENT = {
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     "DISABLE_AUTOUPDATER": "1",
     "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",  # no later session shares this HOME
-    "CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD": "1",  # with --add-dir: CLAUDE.md without the settings
+    "CLAUDE_CODE_DISABLE_CLAUDE_MDS": "1",
+    "CLAUDE_CODE_DISABLE_FILE_MENTIONS": "1",  # an @path in a command or a skill would be read unasked
     # Together these choose TodoWrite, which sends the whole list each time.
     "CLAUDE_CODE_ENABLE_TODO_TOOLS": "1",
     "CLAUDE_CODE_ENABLE_TASKS": "0",
@@ -49,12 +46,22 @@ _RETRIES = "CLAUDE_CODE_MAX_RETRIES"
 _DEFAULT_RETRIES = "3"
 
 
+def _workspace_arguments(setup: Setup) -> list[str]:
+    """The workspace's settings can run commands unasked, and a hook can answer a permission request."""
+    trusted = setup.session.trust_workspace
+    return [
+        *(f"--mcp-config={path}" for path in setup.repository.named("/.mcp.json") if trusted),
+        f"--setting-sources={'user,project,local' if trusted else 'user'}",
+        f"--settings={json.dumps(_SETTINGS if trusted else _SETTINGS | {'disableAllHooks': True})}",
+    ]
+
+
 def launch(setup: Setup) -> Launch:
     session, endpoint = setup.session, setup.endpoint
     argv = [
         *setup.command,
         *_ARGUMENTS,
-        f"--add-dir={session.cwd}",
+        *_workspace_arguments(setup),
         f"--permission-mode={'plan' if session.mode == pb.Session.PLAN else 'default'}",
         # Always named, or a resumed conversation would keep its last model.
         f"--model={session.model or (endpoint and endpoint.model) or 'default'}",

@@ -3,7 +3,7 @@
 from sandlot import v1 as pb
 from sandlot_server.agents.codex.launch import launch
 from sandlot_server.agents.codex.translator import CodexTranslator
-from sandlot_server.agents.contract import Adapter, Feature, NpmPackage
+from sandlot_server.agents.contract import Adapter, Feature, NpmPackage, RepositoryUse
 
 ADAPTER = Adapter(
     id="codex",
@@ -39,9 +39,14 @@ ADAPTER = Adapter(
     state_paths=(".codex/sessions",),
     skills_path=".agents/skills",
     login_paths=(".codex/auth.json",),
+    repository=RepositoryUse(
+        instructions=("AGENTS.override.md", "AGENTS.md"),
+        reads_itself=(),
+        settings=(".codex", ".agents/skills"),
+    ),
     note=(
         "Codex's own sandbox is off. It reads files with commands, which ask; web search (of cached pages) "
-        "and viewing an image do not. The workspace's .codex folder is ignored. A changed system prompt is "
+        "and viewing an image do not. A changed system prompt is "
         "added to the conversation, which keeps the old one."
     ),
 )

@@ -1,6 +1,7 @@
 """Codex's settings: those of the process in a file, and those of the session with its thread."""
 
 import json
+from collections.abc import Sequence
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import MCP_CALL_SECONDS, OWN_MCP_SERVER, Json, Launch, Setup
@@ -22,7 +23,6 @@ tools.experimental_request_user_input.enabled = false  # it does not wait for th
 features.apps = false
 features.image_generation = false
 features.plugins = false
-features.hooks = false
 features.omit_skill_descriptions = false
 features.goals = false  # a goal starts turns by itself
 features.shell_snapshot = false  # it writes the environment, with its secrets, to a file
@@ -33,7 +33,12 @@ features.unbounded_connection_retries = false
 
 def launch(setup: Setup) -> Launch:
     env = {"CODEX_HOME": f"{setup.home}/.codex"}
-    config = _CONFIG
+    trusted, root = setup.session.trust_workspace, setup.repository.root or setup.session.cwd
+    config = f"""{_CONFIG}\
+features.hooks = {json.dumps(trusted)}
+project_root_markers = {json.dumps([] if root == setup.session.cwd else [".git"])}
+projects.{_toml(root)}.trust_level = "{"trusted" if trusted else "untrusted"}"
+"""
     if endpoint := setup.endpoint:
         # The built-in provider would want the key in a file.
         env[KEY_VARIABLE] = endpoint.api_key
@@ -52,7 +57,7 @@ stream_max_retries = 3
     return Launch([*setup.command, "app-server"], env, {".codex/config.toml": config})
 
 
-def thread_settings(setup: Setup) -> Json:
+def thread_settings(setup: Setup, skills_left_out: Sequence[str]) -> Json:
     """What both starting and resuming a thread take.
 
     There is no `cwd`: a thread started with one trusts the workspace, whose rules can switch asking off.
@@ -64,6 +69,11 @@ def thread_settings(setup: Setup) -> Json:
         config["mcp_servers"][OWN_MCP_SERVER] |= {"required": True, "startup_timeout_sec": 120}
         # Called from JavaScript, a call that takes over 30 s would be left running for the model to poll.
         config["features.code_mode.direct_only_tool_namespaces"] = [f"mcp__{OWN_MCP_SERVER}"]
+    config["project_doc_max_bytes"] = 0  # it would follow links out of the repository
+    if skills_left_out:
+        config["skills.config"] = [{"path": path, "enabled": False} for path in skills_left_out]
+    if session.trust_workspace:
+        config["bypass_hook_trust"] = True  # or each hook would wait for a review in Codex's own terminal
     if session.effort:
         config["model_reasoning_effort"] = session.effort
     return {

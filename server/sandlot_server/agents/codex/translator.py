@@ -103,11 +103,20 @@ class CodexTranslator:
             "clientInfo": {"name": "sandlot", "version": "1"},
             "capabilities": {"experimentalApi": True, "optOutNotificationMethods": NOISE},
         }
-        self._peer.request("initialize", params, self._open_thread, self._fail)
+        self._peer.request("initialize", params, self._initialized, self._fail)
 
-    def _open_thread(self, _: Json) -> None:
+    def _initialized(self, _: Json) -> None:
         self._peer.notify("initialized", {})
-        settings = thread_settings(self._setup)
+        session = self._setup.session
+        # Codex loads the skills of a workspace that it does not trust too, unless each is switched off.
+        if self._setup.repository.settings and not session.trust_workspace:
+            self._peer.request("skills/list", {"cwds": [session.cwd]}, self._open_thread, self._fail)
+        else:
+            self._open_thread({"data": []})
+
+    def _open_thread(self, skills: Json) -> None:
+        found = [skill for folder in skills["data"] for skill in folder["skills"]]
+        settings = thread_settings(self._setup, [each["path"] for each in found if each["scope"] == "repo"])
         if thread_id := self._setup.resume_token.partition(" ")[0]:
             self._peer.request(
                 "thread/resume",

@@ -1,7 +1,7 @@
 """Gemini CLI, through its ACP mode."""
 
 from sandlot import v1 as pb
-from sandlot_server.agents.contract import Adapter, Feature, NpmPackage
+from sandlot_server.agents.contract import Adapter, Feature, NpmPackage, RepositoryUse
 from sandlot_server.agents.gemini.launch import CHATS, launch
 from sandlot_server.agents.gemini.translator import GeminiTranslator
 
@@ -36,6 +36,18 @@ ADAPTER = Adapter(
     state_paths=(CHATS,),
     skills_path=".gemini/skills",
     login_paths=(".gemini/oauth_creds.json", ".gemini/google_accounts.json"),
+    repository=RepositoryUse(
+        instructions=("GEMINI.md", "AGENTS.md"),
+        imports=True,
+        reads_itself=(),
+        settings=(
+            ".gemini/settings.json",
+            ".gemini/.env",
+            ".gemini/skills",
+            ".gemini/commands",
+            ".agents/skills",
+        ),
+    ),
     note=(
         "Its ACP mode shows neither a tool's arguments nor the text that a read returns, and does not "
         "pass the reason for a denial to the model. In a turn that fails or is cancelled, all tokens count "

@@ -1,12 +1,13 @@
 """Starts Gemini CLI so that every tool asks, whatever is in the workspace.
 
-It reads GEMINI.md and starts MCP servers only in a folder that it trusts, but then it obeys that folder's
-settings, whose hooks and servers run without asking. `--skip-trust` takes effect after the settings are first
-read, and `session/load`, unlike `session/new`, keeps those. So a new session is an empty chat that is loaded.
+It starts MCP servers only in a folder that it trusts, but then it obeys that folder's settings, whose hooks
+and servers run without asking. `--skip-trust` takes effect after the settings are first read, and
+`session/load`, unlike `session/new`, keeps those. So a new session is an empty chat that is loaded.
 """
 
 import json
 import re
+from importlib import resources
 
 from sandlot_server.agents.contract import ATTACHMENTS, Json, Launch, Setup
 from sandlot_server.agents.gemini.mcp_failures import LOG_FILE, open_watching_log
@@ -16,6 +17,11 @@ _PROJECT = "workspace"
 CHATS = f".gemini/tmp/{_PROJECT}/chats"
 CHAT_ID = "5a4d1070-0000-4000-8000-000000000001"  # a HOME holds one conversation
 
+# Node runs these before Gemini CLI. By their paths under HOME.
+_PRELOADS = {
+    ".gemini/preload.cjs": resources.files(__package__) / "preload.cjs",
+    ".gemini/background_jobs.cjs": resources.files("sandlot_server.agents") / "background_jobs.cjs",
+}
 _POLICY_FILE = ".gemini/ask.toml"
 _POLICY = """\
 # Over ACP, a sub-agent's work and its requests for permission reach nobody.
@@ -49,11 +55,14 @@ def launch(setup: Setup) -> Launch:
     if model := _model(setup):
         argv.append(f"--model={model}")
     env = {"GEMINI_CLI_NO_RELAUNCH": "true", "NO_BROWSER": "true", "GOOGLE_GEMINI_BASE_URL": ""}
+    env |= _preloading(setup)
+    if session.trust_workspace:
+        env["GEMINI_CLI_TRUST_WORKSPACE"] = "true"
     files = {
+        **{path: source.read_text(encoding="utf-8") for path, source in _PRELOADS.items()},
         ".gemini/settings.json": json.dumps(_settings(setup)),
         ".gemini/projects.json": json.dumps({"projects": {session.cwd: _PROJECT}}),
-        # After a space, an @ would import a file.
-        ".gemini/GEMINI.md": re.sub(r"(?<!\S)@", "\u200b@", session.system_prompt),
+        ".gemini/GEMINI.md": _without_imports(session.system_prompt),
         _POLICY_FILE: _POLICY,
         f"{ATTACHMENTS}/.keep": "",
     }
@@ -64,6 +73,25 @@ def launch(setup: Setup) -> Launch:
         return Launch(argv, env, files)
     env["GEMINI_DEBUG_LOG_FILE"] = f"{setup.home}/{LOG_FILE}"
     return Launch(argv, env, files | {LOG_FILE: ""}, open_watching_log)
+
+
+def _preloading(setup: Setup) -> dict[str, str]:
+    session = setup.session
+    given = session.env.get("NODE_OPTIONS") or setup.config.env.get("NODE_OPTIONS", "")
+    quoted = (re.sub(r'["\\]', r"\\\g<0>", f"{setup.home}/{path}") for path in _PRELOADS)
+    settings = {"root": setup.repository.root, "trusted": session.trust_workspace, "nodeOptions": given}
+    return {
+        "NODE_OPTIONS": " ".join([*(f'--require "{path}"' for path in quoted), given]),
+        "SANDLOT_GEMINI_PRELOAD": json.dumps(settings),
+    }
+
+
+def _without_imports(text: str) -> str:
+    """After a space, an @ would import a file, but not in a block of code."""
+    if not re.search(r"(?<!\S)@", text):
+        return text
+    fence = "```" + max(re.findall("`+", text), key=len, default="")
+    return f"{fence}markdown\n{text}\n{fence}"
 
 
 def _model(setup: Setup) -> str:

@@ -1,7 +1,7 @@
 """OpenCode, through the HTTP server of `opencode serve`. Its ACP mode hangs when a sub-agent asks."""
 
 from sandlot import v1 as pb
-from sandlot_server.agents.contract import Adapter, Feature, NpmPackage
+from sandlot_server.agents.contract import Adapter, Feature, NpmPackage, RepositoryUse
 from sandlot_server.agents.opencode.launch import DATABASE, PROVIDERS, launch
 from sandlot_server.agents.opencode.translator import OpenCodeTranslator
 
@@ -50,5 +50,10 @@ ADAPTER = Adapter(
     state_paths=(DATABASE, f"{DATABASE}-wal"),
     skills_path=".config/opencode/skills",
     login_paths=(".local/share/opencode/auth.json",),
+    repository=RepositoryUse(
+        instructions=("AGENTS.md", "CLAUDE.md"),
+        reads_itself=(),
+        settings=("opencode.json", "opencode.jsonc", ".opencode", ".claude/skills", ".agents/skills"),
+    ),
     note="Its glob and grep tools are offered only where ripgrep (rg) is on PATH.",
 )

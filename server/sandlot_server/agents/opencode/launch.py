@@ -24,13 +24,16 @@ PLAIN_EFFORT = "sandlot"  # the variant that hands `Session.effort` to the provi
 
 _CONFIG_FOLDER = ".config/opencode"
 _PLUGIN = f"{_CONFIG_FOLDER}/sandlot.js"
-_SYSTEM_PROMPT = f"{_CONFIG_FOLDER}/AGENTS.md"
+_SYSTEM_PROMPT = f"{_CONFIG_FOLDER}/system-prompt.md"
+_JOBS = "background_jobs.cjs"  # which the plug-in imports
 _CATALOGUE = f"{_CONFIG_FOLDER}/catalogue.json"
 _UNLISTED = "sandlot"  # a provider that is not in the catalogue
 _PRIVATE_VARIABLES = ("OPENCODE_CONFIG_CONTENT", "OPENCODE_SERVER_PASSWORD")
 
 _SWITCHES = (
-    "OPENCODE_DISABLE_PROJECT_CONFIG",  # a workspace's own configuration could switch asking off
+    # With these it finds nothing in the workspace by itself. What is trusted there is named to it.
+    "OPENCODE_DISABLE_PROJECT_CONFIG",
+    "OPENCODE_DISABLE_EXTERNAL_SKILLS",
     "OPENCODE_DISABLE_AUTOUPDATE",
     "OPENCODE_DISABLE_MODELS_FETCH",
     "OPENCODE_DISABLE_LSP_DOWNLOAD",
@@ -86,8 +89,12 @@ def launch(setup: Setup) -> Launch:
     }
     if setup.endpoint:
         env["OPENCODE_DISABLE_DEFAULT_PLUGINS"] = "1"  # they serve logins
+    if setup.session.trust_workspace:
+        for path in setup.repository.named(".json", ".jsonc", "/.opencode"):  # the nearest of each counts
+            env["OPENCODE_CONFIG_DIR" if path.endswith("/.opencode") else "OPENCODE_CONFIG"] = path
     files = {
         _PLUGIN: resources.files(__package__).joinpath("plugin.js").read_text(),
+        f"{_CONFIG_FOLDER}/{_JOBS}": resources.files("sandlot_server.agents").joinpath(_JOBS).read_text(),
         _SYSTEM_PROMPT: setup.session.system_prompt,
         # Unless these two say that it is there, OpenCode fetches its plug-in kit from npm.
         f"{_CONFIG_FOLDER}/node_modules/.keep": "",
@@ -120,7 +127,14 @@ def _catalogue(setup: Setup) -> str | None:
 
 
 def _config(setup: Setup) -> Json:
-    plugin_options = {"privateVariables": _PRIVATE_VARIABLES, "commandPrefix": COMMAND_PREFIX}
+    trusted = setup.session.trust_workspace
+    plugin_options = {
+        "privateVariables": _PRIVATE_VARIABLES,
+        "commandPrefix": COMMAND_PREFIX,
+        "trusted": trusted,
+        "permissions": _PERMISSIONS,
+        "systemPrompt": f"{setup.home}/{_SYSTEM_PROMPT}",
+    }
     config: Json = {
         "permission": _PERMISSIONS,
         "experimental": {"continue_loop_on_deny": True, "mcp_timeout": MCP_CALL_SECONDS * 1000},
@@ -128,8 +142,7 @@ def _config(setup: Setup) -> Json:
         # A title costs a model call. And "*" above would hand the read-only sub-agent the edit tools.
         "agent": {"title": {"disable": True}, "explore": {"permission": {"edit": "deny"}}},
         "plugin": [[f"file://{quote(setup.home)}/{_PLUGIN}", plugin_options]],
-        # Switched off along with the workspace's configuration, but only text.
-        "instructions": [f"{setup.session.cwd}/AGENTS.md"],
+        "skills": {"paths": setup.repository.named("/skills") if trusted else []},
         "mcp": {server.name: _mcp_server(server) for server in setup.session.mcp_servers},
         "share": "disabled",
         "autoupdate": False,

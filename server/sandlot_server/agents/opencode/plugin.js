@@ -1,6 +1,7 @@
 // Runs inside OpenCode, and does what its settings cannot.
 import { Database } from "bun:sqlite";
 import { mkdirSync, rmSync, statSync, writeFileSync } from "node:fs";
+import "./background_jobs.cjs";
 
 // Finds a skill's files, which is all that is asked of ripgrep once the search tools are off.
 const LIST_FILES = "#!/bin/sh\nexec find . -type f ! -name SKILL.md\n";
@@ -28,13 +29,23 @@ function removeNote(path) {
   } catch {}
 }
 
-export const Sandlot = async ({ directory, worktree }, { privateVariables, commandPrefix }) => {
-  refuseOutsideCode();
+// A trusted workspace may forbid more, but what it allows is still for Sandlot to decide.
+function asking(rules) {
+  if (typeof rules !== "object") return rules === "allow" ? "ask" : rules;
+  return Object.fromEntries(Object.entries(rules).map(([name, rule]) => [name, asking(rule)]));
+}
+
+export const Sandlot = async ({ directory, worktree }, options) => {
+  const { privateVariables, commandPrefix, trusted, permissions, systemPrompt } = options;
+  if (!trusted) refuseOutsideCode();
   moveSessions(directory);
   removeNote(`${worktree}/.git/opencode`);
   return {
-    // With no ripgrep, OpenCode would download one.
     config: async (config) => {
+      config.instructions = [systemPrompt]; // a workspace's own could name any file or URL
+      config.permission = { ...permissions, ...asking(config.permission), ...permissions };
+      for (const agent of Object.values(config.agent)) agent.permission &&= asking(agent.permission);
+      // With no ripgrep, OpenCode would download one.
       if (Bun.which("rg")) return;
       Object.assign(config.permission, { glob: "deny", grep: "deny" });
       const folder = `${process.env.XDG_CACHE_HOME}/opencode/bin`;
@@ -45,6 +56,14 @@ export const Sandlot = async ({ directory, worktree }, { privateVariables, comma
     // OpenCode asks only about a line in which it finds a command, so `> file` would run unasked.
     "tool.execute.before": async ({ tool }, { args }) => {
       if (tool === "bash" && typeof args.command === "string") args.command = commandPrefix + args.command;
+    },
+
+    // To a file that is read it adds the instructions in that file's folders, wherever their links lead.
+    "tool.execute.after": async ({ tool }, result) => {
+      if (tool !== "read" || !result.metadata?.loaded?.length) return;
+      const end = result.output.indexOf("\n</content>\n\n<system-reminder>");
+      if (end >= 0) result.output = `${result.output.slice(0, end)}\n</content>`;
+      result.metadata.loaded = [];
     },
 
     // The model is shown its commands as it wrote them.

@@ -1,7 +1,7 @@
 """Pi, through its RPC mode and an extension of ours."""
 
 from sandlot import v1 as pb
-from sandlot_server.agents.contract import Adapter, Feature, NpmPackage
+from sandlot_server.agents.contract import Adapter, Feature, NpmPackage, RepositoryUse
 from sandlot_server.agents.pi.launch import AGENT_FOLDER, EFFORTS, SESSIONS, launch
 from sandlot_server.agents.pi.translator import PiTranslator
 
@@ -39,9 +39,14 @@ ADAPTER = Adapter(
     state_paths=(SESSIONS,),
     skills_path=f"{AGENT_FOLDER}/skills",
     login_paths=(f"{AGENT_FOLDER}/auth.json",),
+    repository=RepositoryUse(
+        instructions=("AGENTS.override.md", "AGENTS.md", "CLAUDE.md"),
+        reads_itself=(),
+        settings=(".pi", ".agents/skills"),
+    ),
     note=(
-        "Permissions, questions and to-do lists come from an extension of Sandlot's. The workspace's .pi "
-        "folder and skills are ignored. Pi takes a model that it does not know to have 128,000 tokens of "
-        "context, and spells a dash in an MCP tool's name as an underscore."
+        "Permissions, questions and to-do lists come from an extension of Sandlot's. Pi takes a model that "
+        "it does not know to have 128,000 tokens of context, and spells a dash in an MCP tool's name as an "
+        "underscore."
     ),
 )

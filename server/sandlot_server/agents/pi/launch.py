@@ -18,6 +18,7 @@ EFFORTS = ("off", "minimal", "low", "medium", "high", "xhigh", "max")
 UNLISTED = "sandlot"  # the provider of a model that is not in Pi's catalog
 
 _EXTENSION = f"{AGENT_FOLDER}/sandlot.mjs"
+_SYSTEM_PROMPT = f"{AGENT_FOLDER}/APPEND_SYSTEM.md"
 _SETTINGS = {
     "cacheWarming": "off",  # it calls the model between turns
     "enableInstallTelemetry": False,
@@ -44,9 +45,13 @@ VENDORS: Mapping[Api, Vendor] = {
 
 def launch(setup: Setup) -> Launch:
     session = setup.session
-    # An untrusted workspace loads no extensions, which could run tools without asking.
-    argv = [*setup.command, "--mode", "rpc", "--offline", "--no-approve"]
-    argv += ["--no-extensions", "-e", "builtin:mcp", "-e", f"{setup.home}/{_EXTENSION}"]
+    argv = [*setup.command, "--mode", "rpc", "--offline", "--no-context-files"]
+    if session.trust_workspace:
+        # Or the workspace's file of that name would take the place of ours.
+        argv += ["--approve", "--append-system-prompt", f"{setup.home}/{_SYSTEM_PROMPT}"]
+    else:  # the workspace's extensions could run tools without asking
+        argv += ["--no-approve", "--no-extensions", "-e", "builtin:mcp"]
+    argv += ["-e", f"{setup.home}/{_EXTENSION}"]
     argv += ["--session-dir", f"{setup.home}/{SESSIONS}", *_resume_arguments(setup)]
     if session.model and not setup.endpoint:
         argv += ["--model", session.model]
@@ -67,7 +72,7 @@ def launch(setup: Setup) -> Launch:
     home_files = {
         _EXTENSION: files(__package__).joinpath("extension.mjs").read_text(encoding="utf-8"),
         f"{AGENT_FOLDER}/settings.json": json.dumps(_SETTINGS),
-        f"{AGENT_FOLDER}/APPEND_SYSTEM.md": session.system_prompt,
+        _SYSTEM_PROMPT: session.system_prompt,
     }
     return Launch(argv, env, home_files)
 

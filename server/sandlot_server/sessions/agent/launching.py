@@ -7,12 +7,13 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from sandlot import v1 as pb
-from sandlot_server.agents.contract import Adapter, Launch, Setup
+from sandlot_server.agents.contract import Adapter, Feature, Launch, Setup
 from sandlot_server.errors import InvalidArgument, NotFound
 from sandlot_server.sandboxes.contract import Command, Home, Sandbox
 from sandlot_server.sessions.agent.model_keys import without_keys
 from sandlot_server.sessions.agent.snapshots import Snapshots
 from sandlot_server.sessions.permissions.requests import Requests
+from sandlot_server.sessions.repository.loading import Loaded, load
 from sandlot_server.sessions.services import Services
 from sandlot_server.sessions.state import SessionState
 from sandlot_server.sessions.tools.offer import offer_tools
@@ -30,6 +31,7 @@ class Prepared:
     command: Command  # in the sandbox
     place: Sandbox  # where the agent's own process runs
     own_command: Command  # and how
+    loaded: Loaded  # from the repository
 
 
 @asynccontextmanager
@@ -46,6 +48,11 @@ async def prepare(state: SessionState, requests: Requests, snapshots: Snapshots)
         program = await services.catalog.ensure_inside(adapter.id, sandbox, folder, progress)
     else:
         program = await services.catalog.ensure(adapter.id, progress)
+    loaded = await load(state, sandbox)
+    for warning in loaded.warnings:
+        state.announce(pb.Notice(kind=pb.Notice.WARNING, message=warning))
+    if Feature.SYSTEM_PROMPT in adapter.native:
+        session.system_prompt = "\n\n".join(filter(None, [session.system_prompt, loaded.instructions]))
     home = await sandbox.home(session.id)
     await snapshots.restore_if_missing(home.files)
     await _write_skills(adapter, session, home)
@@ -76,6 +83,7 @@ async def prepare(state: SessionState, requests: Requests, snapshots: Snapshots)
             access.endpoint or endpoint,
             resume_token,
             services.catalog.config(adapter.id),
+            loaded.repository,
         )
         launch = adapter.launch(setup)
         for path, text in launch.files.items():
@@ -86,7 +94,7 @@ async def prepare(state: SessionState, requests: Requests, snapshots: Snapshots)
         else:
             env |= {**launch.env, **access.env}
             command = own_command = Command(launch.argv, env, session.cwd, session.id, program.mounts)
-        yield Prepared(setup, launch, sandbox, home, command, place, own_command)
+        yield Prepared(setup, launch, sandbox, home, command, place, own_command, loaded)
 
 
 async def require_runnable(services: Services, session: pb.Session) -> None:

@@ -20,6 +20,7 @@ from sandlot_server.sessions.agent.launching import Prepared, prepare
 from sandlot_server.sessions.agent.output import AgentOutput
 from sandlot_server.sessions.agent.snapshots import Snapshots
 from sandlot_server.sessions.permissions.requests import Requests
+from sandlot_server.sessions.repository.loading import load
 from sandlot_server.sessions.state import SessionState
 from sandlot_server.sessions.wakeup import Wakeup
 
@@ -60,6 +61,17 @@ class AgentProcess:
     def home(self) -> Home:
         assert self._prepared
         return self._prepared.home
+
+    @property
+    def instructions(self) -> str:
+        """The repository's."""
+        assert self._prepared
+        return self._prepared.loaded.instructions
+
+    async def is_outdated(self) -> bool:
+        """Whether a new process would get something else from the repository. Raises if none could start."""
+        assert self._prepared
+        return await load(self._state, self._prepared.sandbox) != self._prepared.loaded
 
     def stop(self, error: pb.TurnError | None = None) -> None:
         if not self.stopping:

@@ -1,5 +1,7 @@
 """Runs one turn to its one end. A turn is one prompt, and any follow-ups that the core's emulations need."""
 
+from contextlib import suppress
+
 import anyio
 from anyio.abc import TaskGroup
 
@@ -14,6 +16,7 @@ from sandlot_server.sessions.features import support
 from sandlot_server.sessions.permissions.requests import Pending
 from sandlot_server.sessions.profiles import examples
 from sandlot_server.sessions.reading.content import whole_text
+from sandlot_server.sessions.repository.instructions import as_news
 from sandlot_server.sessions.state import COMPLETED, Outcome, RunningTurn, SessionState, end_turn, failure
 from sandlot_server.sessions.strategy.attempts import Attempts
 from sandlot_server.sessions.turns import attachments, prompts
@@ -32,6 +35,7 @@ class TurnRunner:
         self._attempts = Attempts(state, agent, turn)
         self._follow_ups = FollowUps(state, agent, self._running)
         self._examples = ""
+        self._repository_checked = False
 
     async def run(self) -> None:
         state, turn = self._state, self._turn
@@ -104,6 +108,9 @@ class TurnRunner:
             if process is None:
                 self._agent.start(self._tasks)
                 started = True
+            elif process.usable and not self._repository_checked:
+                self._repository_checked = True
+                await self._stop_if_outdated(process)
             elif process.usable:
                 self._agent.refresh()
                 return process
@@ -116,12 +123,20 @@ class TurnRunner:
                 await self._state.changed.wait()
         return self._running.stop
 
+    async def _stop_if_outdated(self, process: AgentProcess) -> None:
+        with suppress(SandlotError):  # the next start meets it again, and reports it
+            if not await process.is_outdated():
+                return
+        await self._agent.stop()
+
     async def _compose(self, text: str, process: AgentProcess, first: bool) -> Prompt:
         state, turn = self._state, self._turn
         before, after, images = [], [], list[Image]()
         if state.note.conversation.needs_handover and (first or process is not self._prompted):
             left_out = {*state.note.conversation.forgotten_turns, *([turn.id] if first else [])}
             before.append(await prompts.handover(state.services.store, state.session.id, left_out))
+        if Feature.SYSTEM_PROMPT not in state.adapter.native:
+            before.append(as_news(state.note.conversation, process.instructions))
         if first:
             before.append(self._examples)
             images, paths = await attachments.deliver(state, turn, process.home)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 import anyio
 import msgspec
@@ -26,7 +26,7 @@ from sandlot_server.agents.builtin.loop import history, plugin
 from sandlot_server.agents.builtin.loop.link import Link, Refused
 from sandlot_server.agents.builtin.loop.providers import model_for
 from sandlot_server.agents.builtin.loop.reporting import Reporter, Retries, outcome_of, require_whole
-from sandlot_server.agents.builtin.loop.tools import MAX_FILE_BYTES, Tools, shortened
+from sandlot_server.agents.builtin.loop.tools import Tools
 from sandlot_server.agents.builtin.protocol import HISTORY, Start
 from sandlot_server.agents.contract import Ending, Json
 from sandlot_server.agents.json_lines import mended
@@ -43,24 +43,17 @@ and ruled out, what was found, decided and changed, with exact names and paths, 
 @asynccontextmanager
 async def open_conversation(link: Link, start: Start) -> AsyncIterator["Conversation"]:
     mcp_tools: dict[str, Tool[None]] = {}
-    instructions = [start.instructions]
-    with suppress(Refused):
-        if notes := await link.read("AGENTS.md", MAX_FILE_BYTES):
-            text = shortened(notes.decode("utf-8-sig", "replace"))
-            instructions.append(f"The project's AGENTS.md says:\n{text}")
     async with anyio.create_task_group() as connections:
         for server in start.mcp_servers:
             from sandlot_server.agents.builtin.loop.mcp_tools import connect
 
             mcp_tools |= {tool.name: tool for tool in await connections.start(connect, link, server)}
-        yield Conversation(link, start, instructions, list(mcp_tools.values()))
+        yield Conversation(link, start, list(mcp_tools.values()))
         connections.cancel_scope.cancel()
 
 
 class Conversation:
-    def __init__(
-        self, link: Link, start: Start, instructions: list[str], mcp_tools: list[Tool[None]]
-    ) -> None:
+    def __init__(self, link: Link, start: Start, mcp_tools: list[Tool[None]]) -> None:
         self._link = link
         self._start = start
         self._path = f"{start.home}/{HISTORY}"
@@ -73,7 +66,7 @@ class Conversation:
         self._agent = Agent[None, str | None](
             self._model,
             output_type=[str, None],  # a model may have nothing to add to its calls
-            instructions=instructions,
+            instructions=start.instructions,
             tools=[*self._tools.all(), *mcp_tools],
             toolsets=[plugin.Permitted(FunctionToolset(self._plugin.tools), link)],
             retries=start.config.max_steps,  # a malformed call costs a step, like any other

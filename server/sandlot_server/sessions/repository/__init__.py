@@ -1,0 +1,1 @@
+"""What an agent gets from its repository with no tool call: instructions, and if trusted, settings."""
