@@ -11,6 +11,7 @@ import {
 } from "@connectrpc/connect";
 import { FailedPrecondition, type SandlotError, Unauthenticated } from "./errors.js";
 import * as pb from "./gen/index.js";
+import { fieldPaths } from "./inputs.js";
 import { Backoff, typed } from "./retry.js";
 
 const ATTEMPT_MS = 120_000;
@@ -52,6 +53,29 @@ export function interceptors({ token = "", interceptors = [] }: ConnectOptions):
   return [...interceptors, authorize];
 }
 
+export const CONNECT_OPTIONS = ["address", "token", "retryForMs", "silenceMs", "interceptors"] as const;
+
+/** Checks each request as it was written. An interceptor would see it only once unknown keys are dropped. */
+function checking(transport: Transport): Transport {
+  return {
+    async unary(method, signal, timeoutMs, header, input, context) {
+      fieldPaths(method.input, input);
+      return transport.unary(method, signal, timeoutMs, header, input, context);
+    },
+    async stream(method, signal, timeoutMs, header, input, context) {
+      // Only the first is checked: the rest of an upload is bytes, and Connect wraps what a sender throws.
+      const requests = input[Symbol.asyncIterator]();
+      const first = await requests.next();
+      if (!first.done) fieldPaths(method.input, first.value);
+      async function* all() {
+        if (!first.done) yield first.value;
+        yield* { [Symbol.asyncIterator]: () => requests };
+      }
+      return transport.stream(method, signal, timeoutMs, header, all(), context);
+    },
+  };
+}
+
 export class Calls {
   /** The generated stubs, with the token. */
   readonly agents: Stub<typeof pb.AgentService>;
@@ -64,8 +88,8 @@ export class Calls {
   #closed: SandlotError | undefined;
 
   constructor(transport: Transport, address: string, options: ConnectOptions, disconnect?: () => void) {
-    this.agents = createClient(pb.AgentService, transport);
-    this.sandboxes = createClient(pb.SandboxService, transport);
+    this.agents = createClient(pb.AgentService, checking(transport));
+    this.sandboxes = createClient(pb.SandboxService, checking(transport));
     this.#address = address;
     this.#retryForMs = options.retryForMs ?? 30_000;
     this.#silenceMs = options.silenceMs ?? SILENCE_MS;

@@ -1,8 +1,8 @@
 /** A connection to a server, and the calls that concern no single session. */
 
 import type { Abortable, Calls } from "./calls.js";
-import * as pb from "./gen/index.js";
-import { type Fields, fieldNames, newId } from "./inputs.js";
+import type * as pb from "./gen/index.js";
+import { checkOptions, type Fields, newId } from "./inputs.js";
 import { Session, type Settings, sessionFields } from "./session.js";
 import type { Tool } from "./tools.js";
 
@@ -33,6 +33,7 @@ export class Client {
     agentId: string,
     options: Abortable & { onProgress?: (message: string) => void } = {},
   ): Promise<pb.Agent> {
+    checkOptions(options, "onProgress", "signal");
     for await (const step of this.calls.resuming(this.#stub.installAgent, { agentId }, options)) {
       if (step.message) options.onProgress?.(step.message);
       if (step.agent) return step.agent;
@@ -42,6 +43,7 @@ export class Client {
 
   /** The models that an agent offers. The agent is started, and installed if need be. */
   models(agentId: string, options: Abortable & { endpoint?: string } = {}): AsyncGenerator<pb.Model> {
+    checkOptions(options, "endpoint", "signal");
     const request = { agentId, endpoint: options.endpoint };
     return this.calls.list(this.#stub.listModels, request, (page) => page.models, options);
   }
@@ -54,6 +56,7 @@ export class Client {
 
   /** A session that exists. Give its `tools` again if this process is to run them. */
   async session(sessionId: string, options: Abortable & { tools?: Tool[] } = {}): Promise<Session> {
+    checkOptions(options, "tools", "signal");
     const info = await this.calls.unary(this.#stub.getSession, { sessionId }, options);
     return new Session(this.calls, info, options.tools);
   }
@@ -66,15 +69,14 @@ export class Client {
       parentSessionId?: string;
     } = {},
   ): AsyncGenerator<pb.Session> {
+    checkOptions(options, "state", "labels", "parentSessionId", "signal");
     const { signal, ...filter } = options;
     const request = { ...filter, labels: Object.entries(filter.labels ?? {}).map((pair) => pair.join("=")) };
-    fieldNames(pb.ListSessionsRequestSchema, request); // a filter that is dropped would match everything
     return this.calls.list(this.#stub.listSessions, request, (page) => page.sessions, { signal });
   }
 
   /** A token with fewer rights, to hand to a browser or another service. */
   createToken(token: Fields<typeof pb.TokenSchema> = {}, options?: Abortable): Promise<pb.Token> {
-    fieldNames(pb.TokenSchema, token);
     return this.calls.unary(this.#stub.createToken, { token }, options);
   }
 }

@@ -17,17 +17,48 @@ export function newId(): string {
   return Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
 }
 
-/** The protobuf names of the fields that are given. protobuf-es would drop a misspelt one unseen. */
-export function fieldNames(schema: DescMessage, fields: object): string[] {
+/** Refuses a misspelt option, which would otherwise be passed over. */
+export function checkOptions<Options extends object>(
+  options: Options,
+  ...known: (keyof Options & string)[]
+): void {
+  for (const key of Object.keys(options)) {
+    if (!(known as string[]).includes(key)) throw unknown("There is no option", key, known);
+  }
+}
+
+function unknown(lack: string, key: string, known: string[]): InvalidArgument {
+  const pairs = (name: string) => {
+    const letters = name.toLowerCase().replaceAll("_", "");
+    return new Set(Array.from(letters, (_, at) => ` ${letters}`.slice(at, at + 2)));
+  };
+  // Likeness is the share of pairs of letters that two names have in common.
+  const wanted = pairs(key);
+  const likeness = (name: string) => {
+    const its = [...pairs(name)];
+    return (2 * its.filter((pair) => wanted.has(pair)).length) / (its.length + wanted.size);
+  };
+  const [best] = known.filter((name) => likeness(name) > 0.5).sort((a, b) => likeness(b) - likeness(a));
+  const guess = best ? `Did you mean ${best}? ` : "";
+  return new InvalidArgument(
+    "UNKNOWN_FIELD",
+    `${lack} ${key}. ${guess}The choices are: ${known.join(", ")}.`,
+  );
+}
+
+/**
+ * Checks the fields, since protobuf-es would drop a misspelt one unseen. Returns the paths of the innermost
+ * ones that are given, as an update's mask has them: an empty message stands for all within it.
+ */
+export function fieldPaths(schema: DescMessage, fields: object): string[] {
   return Object.entries(fields).flatMap(([key, value]) => {
     if (value === undefined || key.startsWith("$")) return [];
     const field = schema.field[key];
-    if (!field) {
-      const known = Object.keys(schema.field).join(", ");
-      throw new InvalidArgument("UNKNOWN_FIELD", `A ${schema.name} has no field ${key}. It has: ${known}.`);
-    }
-    if (value !== null) for (const each of valuesOf(field, value)) checkValue(field, each);
-    return [field.name];
+    if (!field) throw unknown(`A ${schema.name} has no field`, key, Object.keys(schema.field));
+    if (value === null) return [field.name];
+    const inner = valuesOf(field, value).flatMap((each) => checkValue(field, each));
+    const hasParts = field.fieldKind === "message" && !field.message.typeName.startsWith("google.");
+    return hasParts && inner.length ? inner.map((path) => `${field.name}.${path}`) : [field.name];
   });
 }
 
@@ -40,15 +71,17 @@ function valuesOf(field: DescField, value: unknown): unknown[] {
 }
 
 /** protobuf-es would take "false" for true, and `undefined` in a map for the text "undefined". */
-function checkValue(field: DescField, value: unknown): void {
+function checkValue(field: DescField, value: unknown): string[] {
   if (field.message) {
-    fieldNames(
+    return fieldPaths(
       field.message,
       isObject(value) ? value : refuse(field, `the fields of a ${field.message.name}`),
     );
-  } else if (field.enum) {
+  }
+  if (field.enum) {
+    const choices = field.enum.values.map((each) => each.localName).join(", ");
     if (typeof value !== "number")
-      refuse(field, `a value of pb.${field.enum.parent?.name}_${field.enum.name}`);
+      refuse(field, `a value of pb.${field.enum.parent?.name}_${field.enum.name}: ${choices}`);
   } else if (field.scalar === ScalarType.STRING) {
     if (typeof value !== "string") refuse(field, "text");
   } else if (field.scalar === ScalarType.BOOL) {
@@ -56,6 +89,7 @@ function checkValue(field: DescField, value: unknown): void {
   } else if (field.scalar === ScalarType.BYTES) {
     if (!(value instanceof Uint8Array)) refuse(field, "a Uint8Array");
   }
+  return [];
 }
 
 const isObject = (value: unknown): value is object =>

@@ -5,9 +5,10 @@ import { connect as dial } from "node:net";
 import { homedir } from "node:os";
 import { join } from "node:path";
 import { createGrpcTransport, Http2SessionManager } from "@connectrpc/connect-node";
-import { Calls, type ConnectOptions, interceptors, SILENCE_MS } from "./calls.js";
+import { Calls, CONNECT_OPTIONS, type ConnectOptions, interceptors, SILENCE_MS } from "./calls.js";
 import { Client } from "./client.js";
 import { InvalidArgument } from "./errors.js";
+import { checkOptions } from "./inputs.js";
 
 export * from "./common.js";
 
@@ -25,6 +26,8 @@ export interface Tls {
  * else SANDLOT_TOKEN, else, for an address on this machine only, the local server's.
  */
 export function connect(options: ConnectOptions & { tls?: Tls } = {}): Client {
+  checkOptions(options, ...CONNECT_OPTIONS, "tls");
+  checkOptions(options.tls ?? {}, "caFile", "certFile", "keyFile");
   const address = (options.address || process.env.SANDLOT_ADDRESS || "").trim() || localAddress();
   const tls = options.tls ?? tlsFromEnvironment();
   const socket = address.match(/^unix:(?:\/\/)?(.+)/)?.[1];

@@ -3,7 +3,7 @@
 import type { Abortable, Calls, Watching } from "./calls.js";
 import { NotFound } from "./errors.js";
 import * as pb from "./gen/index.js";
-import { type Answerable, answers, type Fields, fieldNames, newId } from "./inputs.js";
+import { type Answerable, answers, checkOptions, type Fields, fieldPaths, newId } from "./inputs.js";
 import { Run, type RunOptions } from "./run.js";
 import type { Tool } from "./tools.js";
 import { type Cuttable, owners, restore } from "./truncation.js";
@@ -22,9 +22,7 @@ type Listing = Abortable & { pending?: boolean };
 const Decision = pb.PermissionRequest_Decision;
 
 export function sessionFields({ tools, ...fields }: Settings): Fields<typeof pb.SessionSchema> {
-  const session = { ...fields, tools: tools?.map((tool) => tool.declaration) };
-  fieldNames(pb.SessionSchema, session);
-  return session;
+  return { ...fields, tools: tools?.map((tool) => tool.declaration) };
 }
 
 /** A handle on a session that the server holds. `info` is the session as this handle last heard of it. */
@@ -46,7 +44,6 @@ export class Session {
   /** Starts a turn, and resolves once the server has accepted it. The same `id` takes the same turn up. */
   async run(prompt: string, options: TurnOptions = {}): Promise<Run> {
     const { onPermission, onQuestion, signal, ...fields } = options;
-    fieldNames(pb.TurnSchema, fields);
     const request = { sessionId: this.id, turn: { ...fields, id: fields.id || newId(), prompt } };
     const turn = await this.#calls.unary(this.#stub.createTurn, request, { signal });
     return new Run(this, turn.id, { onPermission, onQuestion, signal });
@@ -54,6 +51,7 @@ export class Session {
 
   /** Every event once and in order, whatever happens to the connection. It ends only with a `turnId`. */
   async *watch(options: EventFilter & Watching = {}): AsyncGenerator<pb.Event> {
+    checkOptions(options, "after", "turnId", "skipDeltas", "onConnection", "signal");
     const request = this.#filter(options);
     const resuming = { ...options, heartbeats: true };
     for await (const batch of this.#calls.resuming(this.#stub.watchEvents, request, resuming)) {
@@ -67,6 +65,7 @@ export class Session {
 
   /** Adds a message to a running turn. */
   steer(turnId: string, prompt: string, options: Abortable & { id?: string } = {}): Promise<pb.Item> {
+    checkOptions(options, "id", "signal");
     const request = { sessionId: this.id, turnId, prompt, id: options.id || newId() };
     return this.#calls.unary(this.#stub.steerTurn, request, options);
   }
@@ -77,12 +76,16 @@ export class Session {
   }
 
   approve(id: string, options: Abortable & { forSession?: boolean } = {}): Promise<pb.PermissionRequest> {
-    return this.resolve(id, options.forSession ? Decision.ALLOW_FOR_SESSION : Decision.ALLOW_ONCE, options);
+    checkOptions(options, "forSession", "signal");
+    const { forSession, ...rest } = options;
+    return this.resolve(id, forSession ? Decision.ALLOW_FOR_SESSION : Decision.ALLOW_ONCE, rest);
   }
 
   /** The model is told `message`. With `cancel`, the turn ends too. */
   deny(id: string, options: Abortable & { message?: string; cancel?: boolean } = {}) {
-    return this.resolve(id, options.cancel ? Decision.DENY_AND_CANCEL : Decision.DENY, options);
+    checkOptions(options, "message", "cancel", "signal");
+    const { cancel, ...rest } = options;
+    return this.resolve(id, cancel ? Decision.DENY_AND_CANCEL : Decision.DENY, rest);
   }
 
   resolve(
@@ -90,6 +93,7 @@ export class Session {
     decision: pb.PermissionRequest_Decision,
     options: Abortable & { message?: string } = {},
   ): Promise<pb.PermissionRequest> {
+    checkOptions(options, "message", "signal");
     const request = { sessionId: this.id, id, decision, message: options.message };
     return this.#calls.unary(this.#stub.resolvePermissionRequest, request, options);
   }
@@ -115,13 +119,13 @@ export class Session {
     return this.info;
   }
 
-  /** Replaces the settings that are given, even with empty values. A new `agent` swaps the agent. */
+  /** Replaces the fields that are given, at any depth, even with empty values. A new `agent` swaps the agent. */
   async update(settings: Settings, options?: Abortable): Promise<pb.Session> {
     const session = sessionFields(settings);
     const request = {
       sessionId: this.id,
       session,
-      updateMask: { paths: fieldNames(pb.SessionSchema, session) },
+      updateMask: { paths: fieldPaths(pb.SessionSchema, session) },
     };
     this.info = await this.#calls.unary(this.#stub.updateSession, request, options);
     this.tools = settings.tools ?? this.tools;
@@ -139,7 +143,6 @@ export class Session {
     fields: Omit<Fields<typeof pb.ForkSessionRequestSchema>, "sessionId"> = {},
     options?: Abortable,
   ) {
-    fieldNames(pb.ForkSessionRequestSchema, fields);
     const request = { ...fields, sessionId: this.id, id: fields.id || newId() };
     return new Session(
       this.#calls,
@@ -150,7 +153,6 @@ export class Session {
 
   /** Takes the files and the agent's memory back to just before `turnId`, or before the rewind `undoId`. */
   rewind(fields: Omit<Fields<typeof pb.RewindSessionRequestSchema>, "sessionId">, options?: Abortable) {
-    fieldNames(pb.RewindSessionRequestSchema, fields);
     const request = { ...fields, sessionId: this.id, id: fields.id || newId() };
     return this.#calls.unary(this.#stub.rewindSession, request, options);
   }
@@ -202,17 +204,20 @@ export class Session {
 
   /** The transcript, without deltas. */
   items(options: Abortable & { turnId?: string } = {}): AsyncGenerator<pb.Item> {
+    checkOptions(options, "turnId", "signal");
     const request = { sessionId: this.id, turnId: options.turnId };
     return this.#calls.list(this.#stub.listItems, request, (page) => page.items, options);
   }
 
   /** The events so far. */
   events(options: EventFilter & Abortable = {}): AsyncGenerator<pb.Event> {
+    checkOptions(options, "after", "turnId", "skipDeltas", "signal");
     const request = { ...this.#filter(options), pageSize: 1000 };
     return this.#calls.list(this.#stub.listEvents, request, (page) => page.events, options);
   }
 
   permissionRequests(options: Listing = {}): AsyncGenerator<pb.PermissionRequest> {
+    checkOptions(options, "pending", "signal");
     const request = {
       sessionId: this.id,
       state: options.pending ? pb.PermissionRequest_State.PENDING : undefined,
@@ -226,11 +231,13 @@ export class Session {
   }
 
   questions(options: Listing = {}): AsyncGenerator<pb.Question> {
+    checkOptions(options, "pending", "signal");
     const request = { sessionId: this.id, state: options.pending ? pb.Question_State.PENDING : undefined };
     return this.#calls.list(this.#stub.listQuestions, request, (page) => page.questions, options);
   }
 
   toolRequests(options: Listing = {}): AsyncGenerator<pb.ToolRequest> {
+    checkOptions(options, "pending", "signal");
     const request = { sessionId: this.id, state: options.pending ? pb.ToolRequest_State.PENDING : undefined };
     return this.#calls.list(this.#stub.listToolRequests, request, (page) => page.toolRequests, options);
   }

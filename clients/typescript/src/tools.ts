@@ -3,7 +3,7 @@
 import { durationFromMs } from "@bufbuild/protobuf/wkt";
 import type { StandardJSONSchemaV1, StandardSchemaV1 } from "@standard-schema/spec";
 import type * as pb from "./gen/index.js";
-import type { Fields } from "./inputs.js";
+import { checkOptions, type Fields } from "./inputs.js";
 
 export interface ToolContext {
   /** Aborts when nobody waits for the result any more. */
@@ -27,8 +27,10 @@ export function tool<Input>(
   description: string,
   schema: StandardSchemaV1<unknown, Input> & StandardJSONSchemaV1,
   run: (input: Input, context: ToolContext) => unknown,
-  { timeoutMs }: { timeoutMs?: number } = {},
+  options: { timeoutMs?: number } = {},
 ): Tool {
+  checkOptions(options, "timeoutMs");
+  const { timeoutMs } = options;
   const standard = schema["~standard"];
   return {
     declaration: {

@@ -48,6 +48,15 @@ test("bad input is refused, not dropped", async () => {
   await assert.rejects(create({ permissionPolicy: { default: 3 } }), { reason: "UNKNOWN_FIELD" });
   // @ts-expect-error
   assert.throws(() => client.sessions({ label: { team: "a" } }), { reason: "UNKNOWN_FIELD" });
+  // @ts-expect-error
+  await assert.rejects(create({ budget: { maxCost: 1 } }), { message: /Did you mean maxCostUsd/ });
+  // @ts-expect-error
+  assert.throws(() => sandlot.connect({ adress: "a:1" }), { message: /Did you mean address/ });
+  const { calls } = client;
+  // @ts-expect-error
+  await assert.rejects(calls.unary(calls.sandboxes.deleteSandbox, { forse: true }), { reason: "UNKNOWN_FIELD" });
+  // @ts-expect-error
+  await assert.rejects(calls.download(calls.agents.getContent, { id: "a" }), { reason: "UNKNOWN_FIELD" });
   const mistyped: object[] = [
     { mode: "PLAN" },
     { sandbox: "bubblewrap" },
@@ -165,6 +174,9 @@ test("update, export and delete", async () => {
   assert.equal((await all(client.sessions({ labels: { team: "a" } }))).length, 1);
   assert.deepEqual(await all(client.sessions({ parentSessionId: session.id })), []);
   assert.deepEqual((await session.update({ labels: {} })).labels, {});
+  await session.update({ budget: { maxTokens: 5n } });
+  const { budget } = await session.update({ budget: { maxToolCalls: 2n } });
+  assert.deepEqual([budget?.maxTokens, budget?.maxToolCalls], [5n, 2n]);
   assert.match(await (await session.export(pb.ExportSessionRequest_Format.MARKDOWN)).text(), /kept/);
   await session.delete();
   await assert.rejects(session.refresh(), sandlot.NotFound);

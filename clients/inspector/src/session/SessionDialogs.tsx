@@ -35,8 +35,7 @@ function EditSettings({ live: { info, session } }: Props) {
     const [title, defaultAction] = [String(form.get("title")).trim(), Number(form.get("action"))];
     const { title: _, ...labels } = info.labels;
     const changes: Settings = { labels: title ? { ...labels, title } : labels };
-    const { rules, timeout } = info.permissionPolicy ?? {};
-    if (defaultAction !== action) changes.permissionPolicy = { rules, timeout, defaultAction };
+    if (defaultAction !== action) changes.permissionPolicy = { defaultAction };
     await session.update(changes);
     refreshSessions();
   }
