@@ -74,20 +74,20 @@ function envoy_on_request(request)
   local call = methods[headers:get(":method")]
   if not call then return refuse_method(request, methods) end
 
+  if call.json_stream then
+    local wants_events = (headers:get("accept") or ""):lower():find("text/event-stream", 1, true)
+    request:streamInfo():dynamicMetadata():set("sandlot", "stream", wants_events and "events" or "lines")
+  end
+  -- The transcoder drops it, and by it the server tells a whole upload from one that was cut short.
+  local length = not call.json_body and headers:get("content-length")
+  if length then headers:replace("x-body-length", length) end
+
+  -- Last, because `headers` cannot be used once the script has waited for the body.
   local refusal = check_fields(call, query, call.json_body and read_json_body(request) or "")
   if refusal then
     request:streamInfo():dynamicMetadata():set("refusal", "reason", refusal.reason)
     return request:respond({[":status"] = "400"}, refusal.message)
   end
-
-  if call.json_stream then
-    local wants_events = (headers:get("accept") or ""):lower():find("text/event-stream", 1, true)
-    request:streamInfo():dynamicMetadata():set("sandlot", "stream", wants_events and "events" or "lines")
-  end
-  if call.json_body then return end
-  -- The transcoder drops it, and by it the server tells a whole upload from one that was cut short.
-  local length = headers:get("content-length")
-  if length then headers:replace("x-body-length", length) end
 end
 
 -- Responses -----------------------------------------------------------------------------------------------

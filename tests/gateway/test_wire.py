@@ -57,8 +57,9 @@ def test_every_json_stream_is_result_lines_and_then_an_error_line(front, method)
     message = 'No "room"]}, {"error":\n'
     failure = reply(error=Status(code=8, message=message))
     front.upstream.replies = [reply(), reply(), failure, grpc.StatusCode.RESOURCE_EXHAUSTED]
-    verb, template, _ = http_rule(method)
-    *results, last = map(json.loads, lines(front.http.request(verb, VARIABLE.sub("x", template))))
+    verb, template, body = http_rule(method)
+    response = front.http.request(verb, VARIABLE.sub("x", template), content=body and "{}")
+    *results, last = map(json.loads, lines(response))
     assert [list(result) for result in results] == [["result"], ["result"]]
     assert last == {"error": {"code": 8, "message": message, "details": []}}
 
