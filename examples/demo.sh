@@ -11,6 +11,12 @@ prompt='SAY I will make a file, if you let me.
 RUN echo "Hello from Sandlot" | tee hello.txt
 SAY I have made hello.txt.'
 
+# The script above is harmless, so it may run unconfined on a machine that has nothing to confine it with.
+if sandlot doctor | grep -q 'FAIL  *default'; then
+    echo "== This machine has neither Landlock nor bubblewrap, so the demo uses the provider host"
+    export SANDLOT_SANDBOX=host
+fi
+
 echo "== Installing $agent, unless it is installed"
 sandlot agents install "$agent"
 

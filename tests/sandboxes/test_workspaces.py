@@ -105,7 +105,7 @@ async def test_each_provider_says_whether_it_works_or_what_to_do(plug_ins, tmp_p
     environ = {"PATH": "/nonexistent", "DOCKER_HOST": f"unix://{tmp_path}/none"}
     async with workspaces_in(tmp_path / "data", environ) as workspaces:
         providers = await workspaces.providers()
-    assert {provider.id for provider in providers if provider.available} == {"host", "strict"}
+    assert {provider.id for provider in providers if provider.available} - {"landlock"} == {"host", "strict"}
     assert {provider.id for provider in providers if provider.remedy} >= {"broken", "bubblewrap", "docker"}
     assert [provider.id for provider in providers if provider.is_default] == ["host"]
 

@@ -8,12 +8,16 @@ from typing import NamedTuple
 import anyio
 import msgspec
 import psutil
+import pytest
 
 from sandlot_server.config.schema import SandboxesConfig
 from sandlot_server.sandboxes.contract import Command
+from sandlot_server.sandboxes.landlock import kernel
 from sandlot_server.workspaces.manager import Workspaces
 
 ENVIRON = {"PATH": "/usr/bin:/bin", "DOCKER_HOST": "unix:///nonexistent/docker.sock"}
+# On a kernel without it, such tests move to `make test-system`, where they name what is missing.
+NEEDS_LANDLOCK = [] if kernel.abi() else [pytest.mark.system]
 
 
 class FileRecords:
@@ -38,7 +42,9 @@ class FileRecords:
 
 def workspaces_in(data_dir, environ=(), **config):
     records = FileRecords(data_dir / "records")
-    config = msgspec.convert(config, SandboxesConfig, dec_hook=lambda kind, value: kind(value))
+    config = msgspec.convert(
+        {"default": "host"} | config, SandboxesConfig, dec_hook=lambda kind, value: kind(value)
+    )
     return Workspaces(config, data_dir, records, ENVIRON | dict(environ))
 
 

@@ -17,12 +17,14 @@ import grpc
 from sandlot import _locations
 from sandlot import v1 as pb
 from sandlot.v1 import agent_service_pb2_grpc, sandbox_service_pb2_grpc
+from sandlot_server.sandboxes.landlock import kernel
 from tests.support import transcript
 from tests.support.driver import WAIT_SECONDS, Driver
 from tests.support.http import HttpStub
 
 SUPPORT = Path(__file__).parent
 TOKEN = "token-of-the-test-server"
+DEFAULT_PROVIDER = "landlock" if kernel.abi() else "host"  # so that the tests run on any kernel
 FAKE = "fake"  # the scripted ACP agent
 FAKE_AGENTS = f"""
 [agents.{FAKE}]
@@ -39,6 +41,14 @@ protocol = "acp"
 command = {json.dumps([sys.executable, "-SE", str(SUPPORT / "acp_agent.py")])}
 state_paths = [".acp-agent"]
 """
+
+
+def with_the_checkout_readable(config):
+    """The fake agents and the tests' MCP servers are programs of the checkout, which import from it."""
+    if "readable" in config:
+        return config
+    table = f"[sandboxes]\nreadable = {json.dumps([str(SUPPORT.parents[1])])}\n"
+    return config.replace("[sandboxes]\n", table) if "[sandboxes]\n" in config else f"{config}\n{table}"
 
 
 def until(condition, seconds=WAIT_SECONDS):
@@ -69,6 +79,7 @@ def bare_environment(folder):
         "LANG": "C.UTF-8",
         "SANDLOT_AGENTS_DIR": str(_locations.agents_dir()),
         "DOCKER_HOST": f"unix://{folder}/no-engine.sock",
+        **({} if DEFAULT_PROVIDER == "landlock" else {"SANDLOT_SANDBOX": DEFAULT_PROVIDER}),
     }
 
 
@@ -135,7 +146,7 @@ class Server:
         return (self.folder / "log").read_text()
 
     def start(self):
-        (self.folder / "config.toml").write_text(self.config + FAKE_AGENTS)
+        (self.folder / "config.toml").write_text(with_the_checkout_readable(self.config) + FAKE_AGENTS)
         ready = self.data_dir / _locations.READY_FILE
         ready.unlink(missing_ok=True)
         with (self.folder / "log").open("a") as log:

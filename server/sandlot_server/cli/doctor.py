@@ -23,7 +23,7 @@ from sandlot_server.cli.agents import status
 from sandlot_server.cli.screen import Screen
 from sandlot_server.cli.text import one_line
 from sandlot_server.config import Config, load_config
-from sandlot_server.config.loader import typed_path
+from sandlot_server.config.loader import typed_path, with_default_sandbox
 from sandlot_server.errors import SandlotError
 from sandlot_server.gateway.supervisor import NO_ENVOY, find_envoy
 from sandlot_server.models.endpoints import KEY_VARIABLES, Endpoints
@@ -58,7 +58,7 @@ def doctor(
 ) -> None:
     """Check this machine's set-up. The exit code is 1 if something is broken."""
     try:
-        settings = load_config(config)
+        settings = with_default_sandbox(load_config(config), os.environ.get("SANDLOT_SANDBOX"))
         Catalog(settings.agents, _locations.agents_dir(), os.environ)
         Endpoints(settings.endpoints, os.environ)
         _registry(settings)
@@ -152,7 +152,11 @@ def _registry(config: Config) -> Registry:
 async def _providers(config: Config) -> list[Finding]:
     async with aclosing(_registry(config)) as registry:
         providers = [await registry.describe(name) for name in registry.names()]
-    findings = []
+        findings = []
+        try:
+            await registry.default()
+        except SandlotError as error:
+            findings.append(Finding("FAIL", "default", error.message))
     for it in providers:
         if not it.allowed:
             findings.append(Finding("note", it.id, "sandboxes.allowed leaves it out."))

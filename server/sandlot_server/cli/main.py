@@ -58,6 +58,10 @@ def _dispatch(arguments: list[str]) -> int:
     for argument in arguments:
         if argument != argument.encode(errors="replace").decode():
             return _complain(f"{argument[:80]!r} is not UTF-8. Convert it, or rename the file.", MISUSED)
+    if any(argument.startswith(("--token", "--store")) for argument in arguments):
+        from sandlot_server.cli.command_line import hide_values
+
+        hide_values(("--token", "--store"))
     name = arguments[0] if arguments else "--help"
     if name in ("--help", "-h", "help"):
         print("Usage: sandlot COMMAND [OPTIONS]\n\nDrives coding agents in sandboxes.\n\nCommands:")

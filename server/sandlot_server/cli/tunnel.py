@@ -19,6 +19,8 @@ from sandlot._target import local_address, local_token
 from sandlot_server.errors import Unavailable
 
 LOG_FILE = "server.log"
+# The sandbox around this server is the boundary, so its agents need none of their own.
+_DEFAULTS = {"SANDLOT_LISTEN": "127.0.0.1:0", "SANDLOT_HTTP": "off", "SANDLOT_SANDBOX": "host"}
 
 
 def tunnel() -> None:
@@ -66,7 +68,7 @@ def _start() -> socket.socket:
         earlier = log.tell()
         server = subprocess.Popen(
             [sys.executable, "-P", "-m", "sandlot_server", "serve"],
-            env={"SANDLOT_LISTEN": "127.0.0.1:0", "SANDLOT_HTTP": "off", **os.environ},
+            env={**_DEFAULTS, **os.environ},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -36,6 +36,12 @@ def load_config(path: Path | None) -> Config:
     return convert(data, Config, path)
 
 
+def with_default_sandbox(config: Config, provider: str | None) -> Config:
+    """Unless the config file names one."""
+    sandboxes = msgspec.structs.replace(config.sandboxes, default=config.sandboxes.default or provider or "")
+    return msgspec.structs.replace(config, sandboxes=sandboxes)
+
+
 def typed_path(text: str) -> Path:
     """With `~` expanded as a shell does it."""
     return Path(os.path.expanduser(text))  # noqa: PTH111  (Path's own raises for an unknown user)

@@ -114,9 +114,11 @@ class KubernetesConfig(Section, frozen=True):
 
 
 class SandboxesConfig(Section, frozen=True):
-    default: str = "host"
+    default: str = ""  # unset: landlock, or else bubblewrap
     allowed: tuple[str, ...] | None = None
     workspace_roots: tuple[Path, ...] | None = None
+    readable: tuple[Path, ...] = ()  # more for a local sandbox to see
+    writable: tuple[Path, ...] = ()
     images: dict[str, str] = field(default_factory=dict)  # by provider, for sandboxes that name none
     remote_folder: Annotated[str, Meta(pattern=r"^(/[\w@+-][\w.@+-]*)+$")] = "/var/tmp/sandlot"  # inside them
     lifetime_seconds: Count = 300  # how long a remote sandbox runs on after the server has died

@@ -135,6 +135,13 @@ class Sandbox(Protocol):
         """How often the memory limit has killed a process since `connect`."""
 
 
+class OwnFiles(NamedTuple):
+    """What the server keeps outside its data folder, by real paths."""
+
+    config: Path | None = None
+    private: Sequence[Path] = ()  # such as a store or a TLS key
+
+
 @dataclass(frozen=True)
 class Site:
     """What a provider is told of the server."""
@@ -143,6 +150,16 @@ class Site:
     agents_dir: Path  # never to be changed from one
     environ: Mapping[str, str]
     config: "SandboxesConfig"
+    own_files: OwnFiles = OwnFiles()  # noqa: RUF009 - a tuple
+
+    @property
+    def hidden(self) -> list[Path]:
+        """All that a sandbox that isolates must not see, whatever else it is given."""
+        return [self.data_dir, *self.own_files.private, *filter(None, [self.own_files.config])]
+
+    @property
+    def user_home(self) -> Path:
+        return Path(self.environ.get("HOME") or Path.home()).resolve()
 
     def folder(self, sandbox_id: str) -> Path:
         """For whatever is kept of one sandbox on this machine. Removed after `destroy`."""

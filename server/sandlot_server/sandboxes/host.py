@@ -1,6 +1,7 @@
 """Plain processes on the server's machine. It isolates nothing."""
 
 import os
+from collections.abc import Mapping
 
 import anyio
 
@@ -21,18 +22,23 @@ _INHERITED = (
 )
 
 
+def inherited_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """What a command needs of the server's environment to use this machine's programs and network."""
+    inherited = {name: environ[name] for name in _INHERITED if name in environ}
+    if any(name.upper() in _PROXIES for name in inherited):
+        # Our own services are on loopback, which a proxy cannot reach.
+        direct = inherited.get("no_proxy") or inherited.get("NO_PROXY", "")
+        direct = direct if direct == "*" else f"{direct},{commands.LOOPBACK_NAMES}".lstrip(",")
+        inherited |= {"no_proxy": direct, "NO_PROXY": direct}
+    return {"PATH": os.defpath} | commands.locale_variables(environ) | inherited
+
+
 class HostSandbox(LocalSandbox):
     def __init__(self, site: Site, record: pb.Sandbox, launcher: Launcher) -> None:
         # A workspace such as the user's home holds the main token, which a read-only one must not reach.
         super().__init__(site, record, hidden=[site.data_dir])
         self._launcher = launcher
-        inherited = {name: site.environ[name] for name in _INHERITED if name in site.environ}
-        self._base = {"PATH": os.defpath} | commands.locale_variables(site.environ) | inherited
-        if any(name.upper() in _PROXIES for name in inherited):
-            # Our own services are on loopback, which a proxy cannot reach.
-            direct = inherited.get("no_proxy") or inherited.get("NO_PROXY", "")
-            direct = direct if direct == "*" else f"{direct},{commands.LOOPBACK_NAMES}".lstrip(",")
-            self._base |= {"no_proxy": direct, "NO_PROXY": direct}
+        self._base = inherited_variables(site.environ)
 
     async def _start(self, command: Command, cwd: str, home: str) -> Process:
         env = commands.environment(self._base, command, home)

@@ -9,6 +9,7 @@ from sandlot_server.errors import FailedPrecondition, InvalidArgument, Permissio
 from sandlot_server.sandboxes.contract import Provider, Site
 
 BUILT_IN = {
+    "landlock": "sandlot_server.sandboxes.landlock.provider:LandlockProvider",
     "host": "sandlot_server.sandboxes.host:HostProvider",
     "bubblewrap": "sandlot_server.sandboxes.bubblewrap.provider:BubblewrapProvider",
     "docker": "sandlot_server.sandboxes.docker.provider:DockerProvider",
@@ -18,6 +19,7 @@ BUILT_IN = {
         for name in ("e2b", "daytona", "boxd", "vercel", "kubernetes")
     },
 }
+_DEFAULTS = ("landlock", "bubblewrap")  # if the operator names none, the first of these that works
 
 
 class Registry:
@@ -25,13 +27,34 @@ class Registry:
         self._config = config
         self._site = site
         self._loaded: dict[str, Provider] = {}
-        for name in (config.default, *(config.allowed or ()), *config.images):
+        named = config.default or ("host" if config.allowed == ("host",) else "")
+        candidates = (named,) if named else _DEFAULTS
+        for name in (*candidates, *(config.allowed or ()), *config.images):
             self._target(name)
-        if not self._allowed(config.default):
+        self._defaults = list(filter(self._allowed, candidates))
+        self._chosen = named
+        if not self._defaults:
             raise InvalidArgument(
                 "BAD_CONFIG",
-                f"sandboxes.default is {config.default!r}, which is not in sandboxes.allowed. Add it.",
+                f"The default provider is {candidates[0]!r}, which is not in sandboxes.allowed. "
+                "Add it, or set sandboxes.default.",
             )
+
+    async def default(self) -> str:
+        """Raises if none was named and none that confines works. It never falls back to `host`."""
+        if self._chosen:
+            return self._chosen
+        remedies = []
+        for name in self._defaults:
+            if (provider := await self._describe(name)).available:
+                self._chosen = name
+                return name
+            remedies.append(f"{name}: {provider.remedy}")
+        raise FailedPrecondition(
+            "NO_SANDBOX",
+            f"Nothing on this machine can confine an agent. {' '.join(remedies)} Or run it unconfined, by "
+            'naming the provider `host`: `--sandbox host`, or default = "host" under [sandboxes].',
+        )
 
     @functools.cached_property
     def _targets(self) -> dict[str, str]:
@@ -71,7 +94,16 @@ class Registry:
         return self._loaded[name]
 
     async def describe(self, name: str) -> pb.Provider:
-        described = pb.Provider(id=name, allowed=self._allowed(name), is_default=name == self._config.default)
+        described = await self._describe(name)
+        if name in self._defaults:
+            try:
+                described.is_default = name == await self.default()
+            except FailedPrecondition:
+                described.is_default = name == self._defaults[0]
+        return described
+
+    async def _describe(self, name: str) -> pb.Provider:
+        described = pb.Provider(id=name, allowed=self._allowed(name))
         try:
             described.MergeFrom(await self.get(name).describe())
         except FailedPrecondition as error:

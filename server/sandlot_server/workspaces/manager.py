@@ -15,8 +15,9 @@ from sandlot._locations import agents_dir
 from sandlot_server.config.schema import CheckpointsConfig, SandboxesConfig
 from sandlot_server.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, SandlotError
 from sandlot_server.models.endpoint import Endpoint
-from sandlot_server.sandboxes.contract import Remote, Sandbox, Site
+from sandlot_server.sandboxes.contract import OwnFiles, Remote, Sandbox, Site
 from sandlot_server.sandboxes.local.paths import remove_folder
+from sandlot_server.sandboxes.local.sandbox import LocalProvider
 from sandlot_server.sandboxes.registry import Registry
 from sandlot_server.sandboxes.tasks import honouring_shields, in_background
 from sandlot_server.store.contract import Records
@@ -45,13 +46,14 @@ class Workspaces:
         records: Records,
         environ: Mapping[str, str],
         idle_seconds: float = 600,
+        own_files: OwnFiles = OwnFiles(),  # noqa: B008 - a tuple
     ) -> None:
         self.on_destroy: list[Callable[[str], None]] = []  # told the id of each sandbox that is destroyed
         self._usage = Usage(idle_seconds)
         self._exits = contextlib.AsyncExitStack()
         self._config = config
         self._records = records
-        self._site = Site(data_dir.resolve(), agents_dir().resolve(), environ, config)
+        self._site = Site(data_dir.resolve(), agents_dir().resolve(), environ, config, own_files)
         self._registry = Registry(config, self._site)
         self._live: dict[str, Sandbox] = {}
         self._locks: weakref.WeakValueDictionary[str, anyio.Lock] = weakref.WeakValueDictionary()
@@ -161,7 +163,7 @@ class Workspaces:
         if cwd and sandbox.workspace and cwd != sandbox.workspace:
             raise InvalidArgument("BAD_CWD", "cwd and sandbox.workspace differ. Set only one of them.")
         cwd = cwd or sandbox.workspace
-        name = sandbox.provider or self._config.default
+        name = sandbox.provider or await self._registry.default()
         self._registry.require_allowed(name)
         provider = await self._registry.describe(name)
         record = settings.settle(sandbox, provider, self._config)
@@ -172,6 +174,8 @@ class Workspaces:
             cast(Remote, self._registry.get(name)).settle(record)
         elif cwd:
             record.workspace = str(settings.resolve_workspace(cwd, provider, self._config, self._site))
+            if isinstance(local := self._registry.get(name), LocalProvider):
+                local.settle(record)
         else:
             record.workspace = str(folders.managed_workspace(self._site, record.id))
         async with self._lock(record.id):
@@ -349,7 +353,7 @@ class Workspaces:
         sandbox = await self._connect(sandbox_id)
         record = await self._load(sandbox_id)
         provider = await self._registry.describe(record.provider)
-        if session_id and endpoint is None and provider.isolates:
+        if session_id and endpoint is None and pb.Sandbox.MODEL_ONLY in provider.networks:
             notify(login_warning(record))
         async with grant_access(sandbox, record, provider, endpoint, notify, self._site.environ) as access:
             yield access

@@ -27,11 +27,12 @@ def settle(asked: pb.Sandbox, provider: pb.Provider, config: SandboxesConfig) ->
             "PROVIDER_UNAVAILABLE",
             f"The sandbox provider {provider.id!r} does not work here. {provider.remedy}",
         )
+    can_close = provider.isolates and pb.Sandbox.MODEL_ONLY in provider.networks
     settled = pb.Sandbox(
         provider=provider.id,
         image=asked.image or config.images.get(provider.id, ""),
         limits=asked.limits if asked.limits.ListFields() else None,
-        network=asked.network or (pb.Sandbox.MODEL_ONLY if provider.isolates else pb.Sandbox.OPEN),
+        network=asked.network or (pb.Sandbox.MODEL_ONLY if can_close else pb.Sandbox.OPEN),
         allowed_hosts=asked.allowed_hosts,
         labels=asked.labels,
     )

@@ -13,7 +13,7 @@ import structlog
 from sandlot import v1 as pb
 from sandlot_server.config.schema import SandboxesConfig
 from sandlot_server.errors import Elsewhere, FailedPrecondition, SandlotError
-from sandlot_server.sandboxes.contract import Remote, Sandbox
+from sandlot_server.sandboxes.contract import OwnFiles, Remote, Sandbox
 from sandlot_server.store.contract import Lease, Leases, Records
 from sandlot_server.workspaces import folders
 from sandlot_server.workspaces.manager import Arrival, Workspaces
@@ -43,9 +43,10 @@ class SharedWorkspaces(Workspaces):
         records: Records,
         environ: Mapping[str, str],
         idle_seconds: float,
+        own_files: OwnFiles,
         leases: Leases,
     ) -> None:
-        super().__init__(config, data_dir, records, environ, idle_seconds)
+        super().__init__(config, data_dir, records, environ, idle_seconds, own_files)
         self.leases = leases
         self._started_as: dict[str, pb.Sandbox] = {}  # for stopping them with no database
 

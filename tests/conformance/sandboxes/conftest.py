@@ -10,9 +10,11 @@ import pytest
 from sandlot import v1 as pb
 from tests.support import container_engine, hosted
 from tests.support.hosted import places
-from tests.support.sandboxes import workspaces_in
+from tests.support.sandboxes import NEEDS_LANDLOCK, workspaces_in
 
-ISOLATING = [pytest.param(name, marks=pytest.mark.system) for name in ("bubblewrap", "docker", "podman")]
+LANDLOCK = pytest.param("landlock", marks=NEEDS_LANDLOCK)
+NAMESPACED = [pytest.param(name, marks=pytest.mark.system) for name in ("bubblewrap", "docker", "podman")]
+ISOLATING = [LANDLOCK, *NAMESPACED]
 # They share all but the vendor's calls, so one of them is enough for `make test`.
 REMOTE = ["e2b", *(pytest.param(name, marks=pytest.mark.system) for name in hosted.VENDORS[1:])]
 # A test that uses one of these names cannot run at a real service.
@@ -29,10 +31,15 @@ class Place(NamedTuple):
 
 
 def pytest_generate_tests(metafunc):
-    """A module says `PLACES = "isolating"` to have only those that isolate on this machine, or "remote"."""
+    """A module says `PLACES = "isolating"` to have only those that isolate on this machine, or "remote".
+
+    A test that is marked `namespaced` needs a network, a view of processes or limits of the sandbox's own.
+    """
     if "place" in metafunc.fixturenames:
         kind = getattr(metafunc.module, "PLACES", "")
         chosen = {"": ["host", *ISOLATING, *REMOTE], "isolating": ISOLATING, "remote": REMOTE}[kind]
+        if metafunc.definition.get_closest_marker("namespaced"):
+            chosen = NAMESPACED
         if real := metafunc.config.getoption("real_service"):
             fits = kind != "isolating" and _LOOKS_AT_THIS_MACHINE.isdisjoint(
                 metafunc.function.__code__.co_names
@@ -65,7 +72,7 @@ def place(request, engines, stand_ins):
         return
     if request.param == "bubblewrap":
         container_engine.require({"bwrap": "bubblewrap"})
-    if request.param in ("host", "bubblewrap"):
+    if request.param in ("host", "landlock", "bubblewrap"):
         yield Place(request.param, {"provider": request.param}, {})
         return
     engine = engines(request.param)

@@ -37,6 +37,7 @@ async def test_other_files_sandboxes_and_sessions_are_out_of_reach(create, data_
     assert not (tmp_path / "planted").exists()
 
 
+@pytest.mark.namespaced
 async def test_the_servers_folders_are_safe_inside_the_workspace(create, data_dir, tmp_path):
     (data_dir / "token").write_text("stolen")
     agent = tmp_path / "cache/agents/agent"
@@ -61,9 +62,10 @@ async def test_a_mount_is_read_only_and_for_that_command_alone(sandbox, tmp_path
     async with aclosing(await sandbox.spawn(Command([str(program)], {}, mounts=[program.parent]))) as process:
         assert await drain(process.stdout) == b"hello\n"
     assert program.read_text().startswith("#!")
-    assert (await run(sandbox, f"test -e {program}")).code == 1
+    assert (await run(sandbox, f"cat {program}")).code == 1
 
 
+@pytest.mark.namespaced
 async def test_the_hosts_processes_and_privileges_are_out_of_reach(sandbox):
     result = await run(
         sandbox, "grep CapEff /proc/self/status; cat /proc/[0-9]*/cmdline /proc/[0-9]*/environ"
@@ -73,12 +75,14 @@ async def test_the_hosts_processes_and_privileges_are_out_of_reach(sandbox):
     assert "server-secret" not in result.stdout
 
 
+@pytest.mark.namespaced
 async def test_the_kernels_settings_are_read_only_also_for_root(sandbox):
     settings = "sys/kernel/core_pattern sys/vm/drop_caches sys/fs/file-max sysrq-trigger"
     line = f"cd /proc && for file in {settings}; do test ! -w $file || echo $file; done"
     assert await run(sandbox, f"bash -c '{line}'") == (0, "", "")
 
 
+@pytest.mark.namespaced
 async def test_there_is_no_network_but_its_own_loopback(workspaces, create):
     sandbox_id, sandbox = await create()
     assert (await workspaces.get(sandbox_id)).network == pb.Sandbox.MODEL_ONLY
@@ -105,6 +109,7 @@ async def test_the_model_is_reached_through_the_relay_with_no_key_inside(workspa
     assert [request.headers["x-api-key"] for request in model.requests] == ["real-key"]
 
 
+@pytest.mark.namespaced
 async def test_a_session_with_no_endpoint_is_told_that_its_login_is_inside(workspaces, create):
     sandbox_id, _ = await create()
     notices = []
@@ -113,6 +118,7 @@ async def test_a_session_with_no_endpoint_is_told_that_its_login_is_inside(works
     assert [(notice.kind, "login" in notice.message) for notice in notices] == [(pb.Notice.WARNING, True)]
 
 
+@pytest.mark.namespaced
 async def test_an_allow_list_lets_named_hosts_through_and_reports_the_rest(workspaces, create):
     async with web_server() as allowed, web_server() as other:
         hosts = [allowed.url.removeprefix("http://")]
@@ -126,6 +132,7 @@ async def test_an_allow_list_lets_named_hosts_through_and_reports_the_rest(works
     assert [notice.kind for notice in notices] == [pb.Notice.NETWORK_DENIED]
 
 
+@pytest.mark.namespaced
 async def test_a_memory_hog_is_stopped_and_reported(workspaces, create):
     sandbox_id, sandbox = await create(limits={"memory_bytes": 64 * MIB})
     notices = []
@@ -139,12 +146,14 @@ async def test_a_memory_hog_is_stopped_and_reported(workspaces, create):
     assert (await run(sandbox, "dd if=/dev/zero of=/dev/null bs=8M count=1")).code == 0
 
 
+@pytest.mark.namespaced
 async def test_processes_are_limited(create):
     _, sandbox = await create(limits={"max_processes": 16})
     result = await run(sandbox, "i=0; while [ $i -lt 40 ]; do sleep 600 & i=$((i+1)); echo $i; done")
     assert 8 <= len(result.stdout.split()) < 16
 
 
+@pytest.mark.namespaced
 async def test_processor_time_is_limited(create):
     _, sandbox = await create(limits={"cpus": 0.1})
     line = "cat /proc/uptime; timeout 2 sh -c 'while :; do :; done'; cat /proc/uptime; times; echo end"
@@ -155,6 +164,7 @@ async def test_processor_time_is_limited(create):
     assert 0 < used < 0.2 * elapsed
 
 
+@pytest.mark.namespaced
 async def test_limits_leave_no_control_group_behind(workspaces, create):
     sandbox_id, sandbox = await create(limits={"memory_bytes": 64 * MIB, "cpus": 1, "max_processes": 64})
     assert (await run(sandbox, "true")).code == 0

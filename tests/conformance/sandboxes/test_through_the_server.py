@@ -17,6 +17,7 @@ from tests.support.server import until
 
 PLACES = "isolating"
 AGENTS = {
+    "landlock": ("claude", "codex", "opencode", "pi", "gemini"),
     "bubblewrap": ("claude", "codex", "opencode", "pi", "gemini"),
     "docker": ("claude", "codex"),
     "podman": ("claude", "codex"),
@@ -55,6 +56,7 @@ def fetch(address):
     return f"bash -c 'exec 3<>/dev/tcp/127.0.0.1/${{http_proxy##*:}}; printf \"{request}\" >&3; cat <&3'"
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_real_agents_call_a_tool_and_remember_it_after_a_restart(place, start_server):
     server = start_server(env=place.environ)
@@ -78,6 +80,7 @@ def endpoint_at(url):
     return f'[endpoints.real]\napi = "anthropic-messages"\nbase_url = "{url}"\napi_key_env = "MODEL_KEY"\n'
 
 
+@pytest.mark.namespaced
 def test_a_command_finds_no_key_no_host_file_and_no_host_listener(place, start_server, model_url, tmp_path):
     server = start_server(endpoint_at(model_url), env=place.environ | {"MODEL_KEY": KEY})
     (secret := tmp_path / "secret").write_text("host-file")
@@ -109,6 +112,7 @@ def test_the_endpoints_key_is_added_outside(place, start_server, site):
     assert {headers["x-api-key"] for headers in site.seen if "x-api-key" in headers} == {KEY}
 
 
+@pytest.mark.namespaced
 def test_each_refusal_of_an_allow_list_is_reported(place, start_server, site):
     server = start_server(env=place.environ)
     rules = {"network": "ALLOW_LIST", "allowed_hosts": [site.address]}
@@ -126,6 +130,7 @@ def test_each_refusal_of_an_allow_list_is_reported(place, start_server, site):
         ]
 
 
+@pytest.mark.namespaced
 def test_a_memory_hog_is_stopped_and_reported_and_the_session_goes_on(place, start_server):
     server = start_server(env=place.environ)
     limits = {"limits": {"memory_bytes": 256 * MIB}}

@@ -1,4 +1,4 @@
-"""The suite on bubblewrap once more, as an ordinary user who may make no control group."""
+"""The suite on landlock and bubblewrap once more, as an ordinary user who may make no control group."""
 
 import os
 import subprocess
@@ -59,8 +59,8 @@ def as_nobody():
 
 
 def test_all_but_the_limits_work(as_nobody):
-    chosen = "bubblewrap and not (limit or hog or through_the_server)"
-    done = as_nobody("pytest", Path(__file__).parent, "-m", "system", "-k", chosen, "-p", "no:cacheprovider")
+    chosen = "(landlock or bubblewrap) and not (limit or hog or through_the_server)"
+    done = as_nobody("pytest", Path(__file__).parent, "-m", "", "-k", chosen, "-p", "no:cacheprovider")
     assert done.returncode == 0, done.stdout[-5000:] + done.stderr
 
 

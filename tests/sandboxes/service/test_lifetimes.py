@@ -12,14 +12,15 @@ from sandlot.v1 import sandbox_service_pb2
 from tests.support.box import Box
 from tests.support.driver import refused
 from tests.support.sandboxes import Sleepers
-from tests.support.server import until
+from tests.support.server import DEFAULT_PROVIDER, until
 
 METHODS = sandbox_service_pb2.DESCRIPTOR.services_by_name["SandboxService"].methods
 
 
 def test_providers_say_what_works_and_what_to_do_about_the_rest(box):
     providers = {each.id: each for each in box.stub.ListProviders(pb.ListProvidersRequest()).providers}
-    assert providers["host"].available and providers["host"].is_default and not providers["host"].isolates
+    assert providers["host"].available and not providers["host"].isolates
+    assert [name for name, provider in providers.items() if provider.is_default] == [DEFAULT_PROVIDER]
     assert not providers["docker"].available
     assert all(each.available or each.remedy for each in providers.values())
 

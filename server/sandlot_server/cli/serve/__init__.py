@@ -11,6 +11,7 @@ from sandlot import _locations
 from sandlot_server.cli.serve.flags import LOG_LEVELS, parse
 from sandlot_server.config import load_config
 from sandlot_server.config.address import Address
+from sandlot_server.config.loader import with_default_sandbox
 from sandlot_server.errors import InvalidArgument, first_cause, suggest
 
 
@@ -40,7 +41,7 @@ def serve(arguments: Sequence[str]) -> None:
         else Address.parse(given.http or _locations.DEFAULT_HTTP_ADDRESS),
         http_required=given.http is not None,
         data_dir=(given.data_dir or _locations.data_dir()).absolute(),
-        config=load_config(given.config),
+        config=with_default_sandbox(load_config(given.config), given.sandbox),
         config_file=given.config or Path(),
         store=given.store,
         advertise=Address.parse(given.advertise) if given.advertise else None,

@@ -28,6 +28,7 @@ from sandlot_server.models.endpoints import Endpoints
 from sandlot_server.models.prices import Prices
 from sandlot_server.observability.startup import observed
 from sandlot_server.rpc.server import run_grpc
+from sandlot_server.sandboxes.contract import OwnFiles
 from sandlot_server.sandboxes.tasks import in_background
 from sandlot_server.sessions.core import Core, open_core
 from sandlot_server.sessions.profiles.library import Profiles
@@ -134,7 +135,7 @@ async def _open_services(stack: AsyncExitStack, options: Options, token: str | N
     configure_logging(options.log_level, Masker(known_secrets).text)
     catalog = Catalog(config.agents, _locations.agents_dir(), environ)
     store, workspaces = await storage.open_storage(
-        stack, options.store, config, folder, environ, f"{token}\0{secrets_key}"
+        stack, options.store, config, folder, environ, f"{token}\0{secrets_key}", _own_files(options)
     )
     return Services(
         store=store,
@@ -150,6 +151,22 @@ async def _open_services(stack: AsyncExitStack, options: Options, token: str | N
         known_secrets=known_secrets,
         login_home=Path("~").expanduser(),
         scratch=data_folder.fresh_scratch(folder),
+    )
+
+
+def _own_files(options: Options) -> OwnFiles:
+    config, usual = options.config, _locations.data_dir()
+    private = [
+        config.tls.key_file if config.tls else None,
+        config.sandboxes.kubernetes.kubeconfig,
+        usual if usual.exists() else None,  # of the user's own server, if this is an embedded one
+    ]
+    if database := storage.sqlite_file(options.store):
+        private += [Path(f"{database}{suffix}") for suffix in ("", "-wal", "-shm")]
+    real = [path.resolve() for path in private if path]
+    return OwnFiles(
+        options.config_file.resolve() if options.config_file.name else None,
+        [path for path in real if not path.is_relative_to(options.data_dir.resolve())],
     )
 
 

@@ -45,6 +45,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.flag("http", f"Where Envoy serves HTTP; {http} by default.", metavar="HOST:PORT|unix:PATH|off")
     parser.flag("data-dir", "Where sessions are kept.", metavar="DIR", type=typed_path)
     parser.flag("config", "A TOML file.", metavar="FILE", type=typed_path)
+    parser.flag("sandbox", "The default provider, if the config file names none.", metavar="PROVIDER")
     parser.flag(
         "store",
         "sqlite:PATH, memory or postgresql://...; by default a file in the data folder.",

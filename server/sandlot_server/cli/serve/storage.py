@@ -10,6 +10,7 @@ from sandlot_server.cli.serve import data_folder
 from sandlot_server.config import Config
 from sandlot_server.config.loader import typed_path
 from sandlot_server.errors import FailedPrecondition, InvalidArgument, SandlotError
+from sandlot_server.sandboxes.contract import OwnFiles
 from sandlot_server.store.contract import Store
 from sandlot_server.store.sqlite import open_memory, open_sqlite
 from sandlot_server.workspaces.manager import Workspaces
@@ -22,6 +23,11 @@ class Storage(NamedTuple):
 
 def is_shared(url: str | None) -> bool:
     return (url or "").strip().lower().startswith(("postgresql://", "postgres://"))
+
+
+def sqlite_file(url: str | None) -> Path | None:
+    scheme, _, rest = (url or "").strip().partition(":")
+    return typed_path(rest.removeprefix("//")).absolute() if scheme.lower() == "sqlite" and rest else None
 
 
 def passwords(url: str | None, environ: Mapping[str, str]) -> list[str]:
@@ -39,10 +45,11 @@ async def open_storage(
     folder: Path,
     environ: Mapping[str, str],
     keys: str,
+    own_files: OwnFiles,
 ) -> Storage:
     """`keys` is all that replicas must have in common."""
     url, idle_seconds = (url or f"sqlite:{folder / 'sandlot.db'}").strip(), config.limits.idle_seconds
-    scheme, _, rest = url.partition(":")
+    rest = url.partition(":")[2]
     if is_shared(url):
         try:
             from sandlot_server.store.postgres.leases import Member
@@ -57,7 +64,7 @@ async def open_storage(
             name, hmac.digest(keys.encode(), b"replicas", "sha256"), config.replicas.lease_seconds
         )
         store, leases = await stack.enter_async_context(open_postgres(f"postgresql:{rest}", member))
-        shared = SharedWorkspaces(config.sandboxes, folder, store, environ, idle_seconds, leases)
+        shared = SharedWorkspaces(config.sandboxes, folder, store, environ, idle_seconds, own_files, leases)
         return Storage(store, await stack.enter_async_context(shared))
 
     if in_memory := url.lower() == "memory":
@@ -66,8 +73,7 @@ async def open_storage(
                 "BAD_FLAG", "--store memory cannot keep store.survive_power_loss. Drop one."
             )
         store = await stack.enter_async_context(open_memory())
-    elif scheme.lower() == "sqlite" and rest:
-        file = typed_path(rest.removeprefix("//")).absolute()
+    elif file := sqlite_file(url):
         opening = open_sqlite(file, survive_power_loss=config.store.survive_power_loss)
         store = await stack.enter_async_context(opening)
     else:  # it is not quoted, since it may hold a password
@@ -75,7 +81,7 @@ async def open_storage(
             "BAD_FLAG",
             "--store is of an unknown kind. Write sqlite:PATH, memory or postgresql://HOST/DATABASE.",
         )
-    workspaces = Workspaces(config.sandboxes, folder, store, environ, idle_seconds)
+    workspaces = Workspaces(config.sandboxes, folder, store, environ, idle_seconds, own_files)
     await stack.enter_async_context(workspaces)
     if in_memory:
         stack.push_async_callback(_destroy_all, workspaces)

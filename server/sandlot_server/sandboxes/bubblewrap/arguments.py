@@ -51,6 +51,8 @@ def for_command(mounts: Sequence[Mount], env: Mapping[str, str], cwd: str) -> by
     for path, access in mounts:
         if access == "hide":
             arguments += ["--tmpfs", str(path)]
+        elif access == "blank":
+            arguments += ["--ro-bind", os.devnull, str(path)]
         else:
             arguments += ["--bind" if access == "write" else "--ro-bind", str(path), str(path)]
     for cover in ("/", *(str(mount.path) for mount in mounts if mount.access == "hide")):

@@ -13,7 +13,7 @@ from sandlot_server.errors import FailedPrecondition, InvalidArgument, SandlotEr
 from sandlot_server.sandboxes import commands
 from sandlot_server.sandboxes.bubblewrap import arguments, cgroups
 from sandlot_server.sandboxes.contract import Command, Process, Site
-from sandlot_server.sandboxes.local import mounts
+from sandlot_server.sandboxes.local import mounts, seccomp
 from sandlot_server.sandboxes.local.launcher import Launcher
 from sandlot_server.sandboxes.local.process import Start, start_process
 from sandlot_server.sandboxes.local.sandbox import LocalProvider, LocalSandbox
@@ -46,8 +46,9 @@ class BubblewrapSandbox(LocalSandbox):
         self._base = {"PATH": arguments.PATH} | commands.locale_variables(site.environ)
 
     async def _start(self, command: Command, cwd: str, home: str) -> Process:
-        seen = mounts.plan(
-            self.site, Path(self.workspace), Path(home), command.mounts, arguments.system_paths()
+        workspace = Path(self.workspace)
+        seen = await anyio.to_thread.run_sync(
+            mounts.plan, self.site, workspace, Path(home), command.mounts, arguments.system_paths()
         )
         env = commands.environment(self._base, command, home)
         arguments.check_reachable(command.argv[0], env["PATH"], cwd, seen)
@@ -55,14 +56,14 @@ class BubblewrapSandbox(LocalSandbox):
         claim = [shutil.which("setsid", path=arguments.PATH) or "setsid", "-c"] if command.terminal else []
         with self._entry() as namespaces:
             start = Start(
-                [self._program, "--args", "3", "--", *claim, *command.argv],
+                [self._program, "--args", "3", "--seccomp", "4", "--", *claim, *command.argv],
                 env={},
                 cwd="/",
                 mark=self._new_mark(),
                 terminal=command.terminal,
                 namespaces=namespaces,
                 cgroups=self._groups.folders,
-                arguments=arguments.for_command(seen, env, cwd),
+                files=[arguments.for_command(seen, env, cwd), seccomp.program(workspace)],
                 wrappers=_WRAPPERS,
             )
             return await start_process(self._launcher, start, self._gone)

@@ -100,7 +100,8 @@ class DockerSandbox(LocalSandbox):
                 point = cover / inner.relative_to(hidden)
                 (point if inner.is_dir() else point.parent).mkdir(parents=True, exist_ok=True)
                 point.touch()
-        return [bind(cover if how == "hide" else path, path, writable=how == "write") for path, how in seen]
+        covers = {"hide": cover, "blank": Path(os.devnull)}
+        return [bind(covers.get(how, path), path, writable=how == "write") for path, how in seen]
 
     async def _start(self, command: Command, cwd: str, home: str) -> Process:
         if Path(cwd).is_relative_to(self.workspace) and not Path(cwd).is_dir():  # the engine would make it
@@ -111,7 +112,7 @@ class DockerSandbox(LocalSandbox):
             command.argv,
             Init=True,
             NetworkMode=f"container:{self._holder_id}",
-            Mounts=self._mounts(command, home),
+            Mounts=await anyio.to_thread.run_sync(self._mounts, command, home),
             Memory=limits.memory_bytes,
             MemorySwap=limits.memory_bytes,
             CpuPeriod=100_000 if limits.cpus else 0,

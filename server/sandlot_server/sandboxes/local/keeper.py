@@ -5,7 +5,7 @@ keeper's socket closes, because the server says so or has died, it kills them al
 own unreaped children, whose ids cannot have been reused. Forking here is cheap and safe, unlike in the
 server with its threads. It runs with no site packages.
 
-    request:  one byte with descriptors (control, stdin, stdout, stderr, namespaces...), then a Spec
+    request:  one byte with descriptors (control, stdin, stdout, stderr, namespaces..., ruleset), then a Spec
     replies:  lines on control: "started" or "failed ERRNO STEP", then "exit CODE", then "clean"
     commands: one byte for each signal to send
 """
@@ -17,14 +17,17 @@ import os
 import select
 import signal
 import socket
+import struct
 import sys
 import termios
 import time
+import warnings  # noqa: F401 - os.execvpe imports it, by when Python's own files may be out of reach
 
 START, MAKE_SOCKET = b"p", b"s"
-ARGUMENTS_FD = 3
+FIRST_FILE_FD = 3
 LINUX = sys.platform == "linux"
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+PR_SET_PDEATHSIG, PR_SET_SECCOMP, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 1, 22, 36, 38
+SECCOMP_MODE_FILTER, CAPABILITY_VERSION, LANDLOCK_RESTRICT_SELF = 2, 0x20080522, 446
 KILL_SECONDS = 10  # a process that has changed its user, or is stuck in the kernel, cannot be killed
 IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)  # so that an agent's `pkill python` does no harm
 
@@ -40,7 +43,10 @@ class Spec:
         self.cwd: str = fields["cwd"]
         self.take_terminal: bool = fields["take_terminal"]
         self.cgroups: list[str] = fields["cgroups"]
-        self.arguments: bytes = fields["arguments"]  # readable on ARGUMENTS_FD, where `ps` does not show them
+        self.files: list[bytes] = fields["files"]  # readable from FIRST_FILE_FD on; `ps` does not show them
+        self.confined: bool = fields["confined"]  # by a Landlock ruleset, and then by the next two
+        self.capabilities: int = fields["capabilities"]
+        self.seccomp: bytes = fields["seccomp"]
         self.wrappers: int = fields["wrappers"]  # how many processes stand between ours and the command
 
 
@@ -70,6 +76,20 @@ def enter(namespaces: list[int]) -> None:
             raise OSError(ctypes.get_errno(), "setns")
 
 
+def confine(spec: Spec, ruleset: int) -> None:
+    """With no new privileges, not even root gets back from `exec` the capabilities that it drops here."""
+    kept = struct.pack("=6I", spec.capabilities, spec.capabilities, 0, 0, 0, 0)
+    steps = ctypes.create_string_buffer(spec.seccomp)
+    program = struct.pack("HP", len(spec.seccomp) // 8, ctypes.addressof(steps))
+    if (
+        libc.prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+        or libc.capset(struct.pack("=Ii", CAPABILITY_VERSION, 0), kept)
+        or libc.syscall(LANDLOCK_RESTRICT_SELF, ruleset, 0)
+        or libc.prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, program, 0, 0)
+    ):
+        raise OSError(ctypes.get_errno(), "confine")
+
+
 def become(spec: Spec, stdio: list[int], namespaces: list[int], report: int) -> None:
     step = "setup"
     try:
@@ -80,12 +100,14 @@ def become(spec: Spec, stdio: list[int], namespaces: list[int], report: int) -> 
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         for cgroup in spec.cgroups:
             os.write(os.open(f"{cgroup}/cgroup.procs", os.O_WRONLY), b"0")
+        if spec.confined:
+            confine(spec, namespaces.pop())
         enter(namespaces)
-        if spec.arguments:
-            arguments = os.memfd_create("arguments")
-            os.pwrite(arguments, spec.arguments, 0)
-            os.dup2(arguments, ARGUMENTS_FD)
-            os.set_inheritable(ARGUMENTS_FD, True)
+        for target, content in enumerate(spec.files, FIRST_FILE_FD):
+            file = os.memfd_create("file")
+            os.pwrite(file, content, 0)
+            os.dup2(file, target)
+            os.set_inheritable(target, True)
         if LINUX:
             libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
         for number in (*IGNORED, signal.SIGQUIT, signal.SIGPIPE, signal.SIGXFSZ):

@@ -6,52 +6,73 @@ from typing import Literal, NamedTuple
 
 from sandlot_server.errors import FailedPrecondition
 from sandlot_server.sandboxes.contract import Site
+from sandlot_server.sandboxes.local import git_layout
 
 
 class Mount(NamedTuple):
     path: Path
-    access: Literal["write", "read", "hide"]
+    access: Literal["write", "read", "hide", "blank"]  # a folder is hidden, and a file is blanked
 
 
 def private_folders(site: Site, workspace: str) -> list[Path]:
-    """The server's own folders that lie inside this workspace."""
-    return [folder for folder in (site.data_dir, site.agents_dir) if folder.is_relative_to(workspace)]
+    """The server's own folders and private files that lie inside this workspace."""
+    own = (site.data_dir, site.agents_dir, *site.own_files.private)
+    return [path for path in own if path.is_relative_to(workspace)]
+
+
+def require_real(workspace: Path) -> None:
+    if workspace.resolve() != workspace or not workspace.is_dir():
+        raise FailedPrecondition(
+            "SANDBOX_GONE",
+            f"The workspace {workspace} was removed or replaced by a link. Restore the folder.",
+        )
 
 
 def plan(
     site: Site, workspace: Path, home: Path, wanted: Iterable[Path], system: Sequence[Path]
 ) -> list[Mount]:
     """Outermost first. `system` is what the provider has already made readable."""
-    if workspace.resolve() != workspace or not workspace.is_dir():
-        raise FailedPrecondition(
-            "SANDBOX_GONE",
-            f"The workspace {workspace} was removed or replaced by a link. Restore the folder.",
-        )
+    require_real(workspace)
+    repository = git_layout.around(site, workspace)
     mounts = [Mount(folder, "read") for folder in system]
 
     def access(path: Path) -> str:
         around = [mount for mount in mounts if path.is_relative_to(mount.path)]
         return max(reversed(around), key=_depth).access if around else "hide"
 
-    def protect(folder: Path, how: Literal["read", "hide"]) -> None:
+    def protect(folder: Path, how: Literal["read", "hide", "blank"]) -> None:
         # A mount point cannot be renamed, so this keeps the folder from being moved out from under its cover.
         for parent in reversed(folder.parents):
             if parent != workspace and access(parent) == "write":
                 mounts.append(Mount(parent, "write"))
         mounts.append(Mount(folder, how))
 
+    def hide_within(path: Path) -> None:
+        for own in site.hidden:
+            if not (own.is_relative_to(real := path.resolve()) and own.exists()):
+                continue
+            if own == site.own_files.config and own.is_relative_to(workspace):
+                protect(own, "read")  # it is one of the project's files, which git must be able to read
+            else:
+                protect(path / own.relative_to(real), "hide" if own.is_dir() else "blank")
+
+    def widen(paths: Iterable[Path], how: Literal["read", "write"]) -> None:
+        for path in sorted(paths):
+            if access(path) not in (how, "write") and path.exists():
+                mounts.append(Mount(path, how))
+                hide_within(path)
+
+    for folder in system:
+        hide_within(folder)
     mounts.append(Mount(workspace, "write"))
-    if access(site.data_dir) != "hide":
-        protect(site.data_dir, "hide")
+    hide_within(workspace)
+    widen([*site.config.writable, *repository.git_folders], "write")
+    widen([*site.config.readable, *repository.checkouts], "read")
     if access(site.agents_dir) == "write":
         site.agents_dir.mkdir(parents=True, exist_ok=True)
         protect(site.agents_dir, "read")
     mounts.append(Mount(home, "write"))
-    for path in sorted(wanted):
-        if access(path) == "hide" and path.exists():
-            mounts.append(Mount(path, "read"))
-            if site.data_dir.is_relative_to(real := path.resolve()):
-                mounts.append(Mount(path / site.data_dir.relative_to(real), "hide"))
+    widen(wanted, "read")
     return sorted({mount.path: mount for mount in mounts[len(system) :]}.values(), key=_depth)
 
 

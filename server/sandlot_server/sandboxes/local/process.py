@@ -34,7 +34,10 @@ class Start:
     terminal: TerminalSize | None = None
     namespaces: Sequence[int] = ()
     cgroups: Sequence[str] = ()
-    arguments: bytes = b""
+    files: Sequence[bytes] = ()
+    ruleset: int | None = None
+    capabilities: int = 0
+    seccomp: bytes = b""
     wrappers: int = 0
 
     def encode(self) -> bytes:
@@ -45,7 +48,10 @@ class Start:
                 "cwd": self.cwd,
                 "take_terminal": self.terminal is not None and not self.wrappers,
                 "cgroups": list(self.cgroups),
-                "arguments": self.arguments,
+                "files": list(self.files),
+                "confined": self.ruleset is not None,
+                "capabilities": self.capabilities,
+                "seccomp": self.seccomp,
                 "wrappers": self.wrappers,
             }
         )
@@ -58,7 +64,8 @@ async def start_process(
     with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
         try:
             our_ends, their_ends = _open_stdio(start.terminal, ours, theirs)
-            control = await launcher.new_keeper([*their_ends, *start.namespaces])
+            ruleset = [] if start.ruleset is None else [start.ruleset]
+            control = await launcher.new_keeper([*their_ends, *start.namespaces, *ruleset])
         except OSError as error:
             raise _exhausted(str(error.strerror)) from None
         ours.pop_all()

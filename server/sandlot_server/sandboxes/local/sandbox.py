@@ -15,6 +15,7 @@ from sandlot import v1 as pb
 from sandlot_server.errors import FailedPrecondition, InvalidArgument, first_cause
 from sandlot_server.sandboxes import commands
 from sandlot_server.sandboxes.contract import Command, Home, Process, Site
+from sandlot_server.sandboxes.local import git_config
 from sandlot_server.sandboxes.local.files import LocalFiles
 from sandlot_server.sandboxes.local.paths import remove_folder
 from sandlot_server.sandboxes.tasks import in_background
@@ -39,6 +40,7 @@ class LocalSandbox(ABC):
         self.files = LocalFiles(Path(record.workspace), hidden)
         self._processes: set[Process] = set()
         self._stopped = False
+        self._homes_with_identity: set[str] = set()
 
     @abstractmethod
     async def _start(self, command: Command, cwd: str, home: str) -> Process:
@@ -73,6 +75,11 @@ class LocalSandbox(ABC):
         commands.check(command)
         self._require_running()
         home = await self.home(command.session_id)
+        if home.path not in self._homes_with_identity:
+            await anyio.to_thread.run_sync(
+                git_config.share_identity, self.site.environ, Path(self.workspace), Path(home.path)
+            )
+            self._homes_with_identity.add(home.path)
         process = await self._start(command, str(Path(self.workspace, command.cwd)), home.path)
         self._processes.add(process)
         if self._stopped:
@@ -145,6 +152,9 @@ class LocalProvider(ABC):
     @abstractmethod
     async def _clear_remains(self, sandbox: pb.Sandbox) -> None:
         """Ends what a server that was killed left of it."""
+
+    def settle(self, sandbox: pb.Sandbox) -> None:  # noqa: B027 - most can protect any
+        """Refuses a workspace in which it cannot protect the server's files."""
 
     async def create(self, sandbox: pb.Sandbox) -> str:
         return f"sandlot-{secrets.token_hex(12)}"
