@@ -8,8 +8,8 @@ session:
   permission_policy: { default_action: allow }
 
 targets:
-  claude: { agent: claude, model: claude-sonnet-4-5 }
-  codex: { agent: codex, model: gpt-5 }
+  claude: { agent: claude, model: claude-sonnet-5-5 }
+  codex: { agent: codex, model: gpt-6.1-sol }
 
 cases:
   - name: fixes the typo

@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 
 from sandlot_server.agents.catalog import BUILT_IN, Catalog
+from sandlot_server.models.defaults import DEFAULT_MODELS
 from sandlot_server.models.scripted import CACHED_INPUT_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS
+from tests.models.test_defaults import RETIRING
 from tests.support.driver import select
 
 CATALOG = Catalog({}, Path(), {})
@@ -29,3 +31,16 @@ def test_a_turn_with_a_tool_call(start_server, model_url, agent, api):
         "also where the agent does not know the model"
     )
     assert select(session.events(), "unmapped") == []
+
+
+@pytest.mark.parametrize(("agent", "api"), [(it, api) for it in BUILT_IN for api in CATALOG.get(it).apis])
+@pytest.mark.slow
+def test_the_default_model_is_current_and_can_call_tools(server_with, model_url, agent, api):
+    """As on OpenAI's own, GPT models on `openai-chat` refuse tools unless reasoning is off."""
+    config = "".join(
+        f'[endpoints.{it}]\napi = "{it}"\nbase_url = "{model_url}{"/v1" * it.startswith("openai")}"\n'
+        for it in DEFAULT_MODELS
+    )
+    model = server_with(config).session(agent, endpoint=api).ask("RUN true\nMODEL").split()[0]
+    assert model not in RETIRING
+    assert model == DEFAULT_MODELS[api] or agent in ("claude", "codex")

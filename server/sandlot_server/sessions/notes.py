@@ -21,9 +21,17 @@ class Conversation(Struct):
     needs_handover: bool = False
     forgotten_turns: tuple[str, ...] = ()  # by rewinds; they are left out of a hand-over too
     instructions_digest: str = ""  # of the repository's, if the agent was given them in a prompt
+    summary_item: str = ""  # of the latest compaction: in a hand-over, it stands for all that came before
+    left_out: tuple[str, ...] = ()  # the items and turns that a model may have refused
+    untold_turns: tuple[str, ...] = ()  # were taken out of the agent's memory; it gets a record of them
 
     def anew(self, *, needs_handover: bool) -> "Conversation":
-        return Conversation(needs_handover=needs_handover, forgotten_turns=self.forgotten_turns)
+        return Conversation(
+            needs_handover=needs_handover,
+            forgotten_turns=self.forgotten_turns,
+            summary_item=self.summary_item,
+            left_out=self.left_out,
+        )
 
 
 class SessionNote(Struct):

@@ -238,6 +238,18 @@ def test_the_context_stays_in_bounds_and_keeps_the_task(model, server, session, 
     assert all(each.tokens_before > 2000 > each.tokens_after for each in compactions)
 
 
+def test_a_summary_that_fails_loses_nothing(model, session):
+    long_work(model, 6)
+    work, refusals = model.reply, [(403, "not now")]
+    model.reply = lambda it: refusals.pop() if refusals and "<conversation>" in it.text else work(it)
+    result = session.run("The one task.", "ALLOW_ONCE")
+    assert result.outcome == "COMPLETED"
+    assert [item.status for item in result.items("compaction")][:2] == [pb.Item.FAILED, pb.Item.COMPLETED]
+    _, second, *_ = (request.text for request in model.requests if "<conversation>" in request.text)
+    assert "step0" in second
+    assert "THE SUMMARY" in model.requests[-1].text
+
+
 def test_a_model_with_less_room_gets_a_shorter_history(model, session):
     model.reply = lambda _: "noted " * 200
     for number in range(4):

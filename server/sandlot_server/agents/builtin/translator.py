@@ -9,16 +9,10 @@ from sandlot import v1 as pb
 from sandlot_server.agents import question_tool
 from sandlot_server.agents.builtin.protocol import SKILLS, McpServer, Start
 from sandlot_server.agents.contract import Answers, Json, Output, Prompt, Setup, Translator
-from sandlot_server.config import Api
 from sandlot_server.config.schema import LoopConfig
+from sandlot_server.models.defaults import DEFAULT_MODELS, effort_for
 from sandlot_server.sandboxes.hosts import HostPattern
 
-_DEFAULT_MODELS: dict[Api, str] = {
-    "anthropic-messages": "claude-sonnet-4-5",
-    "openai-responses": "gpt-5",
-    "openai-chat": "gpt-5",
-    "gemini": "gemini-2.5-pro",
-}
 _INSTRUCTIONS = """\
 You are a coding agent. Do what the user asks with your tools, and then say briefly what you did.
 Look at the code before you change it, and check your work by running it. Make calls that do not depend on
@@ -32,7 +26,7 @@ class BuiltinTranslator(Translator):
         assert setup.endpoint
         self._setup = setup
         self._endpoint = setup.endpoint
-        self._model = setup.session.model or setup.endpoint.model or _DEFAULT_MODELS[setup.endpoint.api]
+        self._model = setup.session.model or setup.endpoint.model or DEFAULT_MODELS[setup.endpoint.api]
         self._out = output
         self._steering: list[str] = []  # sent since the latest prompt
         self._questions: dict[str, list[pb.Question.Part]] = {}
@@ -53,7 +47,7 @@ class BuiltinTranslator(Translator):
             base_url=self._endpoint.base_url,
             api_key=self._endpoint.api_key,
             model=self._model,
-            effort=session.effort,
+            effort=effort_for(self._endpoint.api, self._model, session.effort),
             instructions=_instructions(setup),
             cwd=session.cwd,
             home=setup.home,

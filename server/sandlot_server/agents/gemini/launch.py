@@ -7,10 +7,14 @@ and servers run without asking. `--skip-trust` takes effect after the settings a
 
 import json
 import re
+from functools import partial
 from importlib import resources
 
 from sandlot_server.agents.contract import ATTACHMENTS, Json, Launch, Setup
+from sandlot_server.agents.gemini.compaction import open_watching_chat
 from sandlot_server.agents.gemini.mcp_failures import LOG_FILE, open_watching_log
+from sandlot_server.agents.json_lines import open_json_lines
+from sandlot_server.models.defaults import DEFAULT_MODELS
 
 # Chats are filed under a name for the workspace. A fixed one lets them move to another workspace.
 _PROJECT = "workspace"
@@ -42,8 +46,6 @@ toolName = "*"
 decision = "ask_user"
 priority = 998
 """
-# Gemini CLI's own default is a router, which needs several of Google's models.
-_MODEL_ELSEWHERE = "gemini-2.5-pro"
 
 
 def launch(setup: Setup) -> Launch:
@@ -70,9 +72,9 @@ def launch(setup: Setup) -> Launch:
         chat = {"sessionId": CHAT_ID, "projectHash": _PROJECT, "kind": "main"}
         files[f"{CHATS}/session-new-{CHAT_ID[:8]}.jsonl"] = json.dumps(chat) + "\n"
     if not session.mcp_servers:
-        return Launch(argv, env, files)
+        return Launch(argv, env, files, partial(open_watching_chat, open_json_lines, CHATS))
     env["GEMINI_DEBUG_LOG_FILE"] = f"{setup.home}/{LOG_FILE}"
-    return Launch(argv, env, files | {LOG_FILE: ""}, open_watching_log)
+    return Launch(argv, env, files | {LOG_FILE: ""}, partial(open_watching_chat, open_watching_log, CHATS))
 
 
 def _preloading(setup: Setup) -> dict[str, str]:
@@ -98,11 +100,17 @@ def _model(setup: Setup) -> str:
     endpoint = setup.endpoint
     if setup.session.model or endpoint is None:
         return setup.session.model
-    return endpoint.model or ("" if endpoint.name == "google" else _MODEL_ELSEWHERE)
+    # Gemini CLI's own default is a router, which needs several of Google's models, and knows retired ones.
+    return endpoint.model or DEFAULT_MODELS["gemini"]
 
 
 def _settings(setup: Setup) -> Json:
+    # For a model that it does not know, it would ask another for the summary, which the endpoint may lack.
+    aliases = (
+        {"chat-compression-default": {"modelConfig": {"model": model}}} if (model := _model(setup)) else {}
+    )
     return {
+        "modelConfigs": {"customAliases": aliases},
         "general": {
             "enableAutoUpdate": False,
             "enableAutoUpdateNotification": False,

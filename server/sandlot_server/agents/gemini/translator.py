@@ -8,6 +8,7 @@ from sandlot_server.agents.acp.fields import integer, table, tables, text
 from sandlot_server.agents.acp.items import THOUGHT, Items
 from sandlot_server.agents.acp.translator import AcpTranslator
 from sandlot_server.agents.contract import Json, Output, Setup
+from sandlot_server.agents.gemini.compaction import COMPACTED
 from sandlot_server.agents.gemini.launch import CHAT_ID
 from sandlot_server.agents.gemini.mcp_failures import MCP_FAILED
 from sandlot_server.agents.mapping import provider_error
@@ -25,6 +26,7 @@ _COMMAND_RESULT = re.compile(
 class GeminiTranslator(AcpTranslator):
     def __init__(self, setup: Setup, out: Output) -> None:
         super().__init__(setup, out)
+        self._compactions = 0
         self._tokens = 0  # of the running prompt
         self._last_retry = ""  # why a call is on its last attempt, until that has a whole reply
         self.handshake.session_id = CHAT_ID
@@ -71,6 +73,10 @@ class GeminiTranslator(AcpTranslator):
     def notified(self, method: str, params: Json) -> None:
         if method == MCP_FAILED:
             self.out.notice(pb.Notice.MCP_SERVER_FAILED, text(params.get("message")))
+        elif method == COMPACTED:
+            self._compactions += 1
+            compaction = pb.Compaction(tokens_before=integer(params.get("tokens_before")))
+            self.out.complete_item(f"compaction/{self._compactions}", pb.Item(compaction=compaction))
         else:
             super().notified(method, params)
 

@@ -16,6 +16,7 @@ from sandlot_server.agents.contract import MCP_CALL_SECONDS, Channel, Json, Laun
 from sandlot_server.agents.opencode.catalogue import catalogue_of
 from sandlot_server.config import Api
 from sandlot_server.errors import InvalidArgument
+from sandlot_server.models.defaults import DEFAULT_MODELS, NO_REASONING, effort_for
 from sandlot_server.models.endpoint import Endpoint
 
 DATABASE = ".local/share/opencode/opencode.db"
@@ -60,22 +61,21 @@ class Provider:
     id: str  # where it is one of OpenCode's own, the limits and prices of its models are known
     package: str  # built into the executable
     path: str  # what this package wants after the endpoint's base URL
-    model: str  # for a session that names none; OpenCode's own choice for Google cannot use tools
 
 
 PROVIDERS: dict[Api, Provider] = {
-    "anthropic-messages": Provider("anthropic", "@ai-sdk/anthropic", "/v1", "claude-sonnet-4-6"),
-    "openai-responses": Provider("openai", "@ai-sdk/openai", "", "gpt-5.6-terra"),
-    "openai-chat": Provider(_UNLISTED, "@ai-sdk/openai-compatible", "", "default"),
-    "gemini": Provider("google", "@ai-sdk/google", "/v1beta", "gemini-pro-latest"),
+    "anthropic-messages": Provider("anthropic", "@ai-sdk/anthropic", "/v1"),
+    "openai-responses": Provider("openai", "@ai-sdk/openai", ""),
+    "openai-chat": Provider(_UNLISTED, "@ai-sdk/openai-compatible", ""),
+    "gemini": Provider("google", "@ai-sdk/google", "/v1beta"),
 }
 
 
 def chosen_model(setup: Setup) -> tuple[str, str]:
     """The ids of the provider and the model. Both are empty if OpenCode is to choose."""
     if setup.endpoint:
-        known = PROVIDERS[setup.endpoint.api]
-        return known.id, setup.session.model or setup.endpoint.model or known.model
+        api = setup.endpoint.api
+        return PROVIDERS[api].id, setup.session.model or setup.endpoint.model or DEFAULT_MODELS[api]
     provider, _, model = setup.session.model.partition("/")
     return provider, model
 
@@ -165,6 +165,8 @@ def _provider(endpoint: Endpoint, model: str, effort: str) -> Json:
     provider = PROVIDERS[endpoint.api]
     # OpenCode refuses a model that its catalogue lacks or has retired, and keeps images from an unknown one.
     entry: Json = {"status": "active", "modalities": {"input": ["text", "image", "pdf"]}}
+    if effort_for(endpoint.api, model, effort) == NO_REASONING:
+        entry["options"] = _effort_options(endpoint.api, NO_REASONING)
     if effort:
         entry["variants"] = {PLAIN_EFFORT: _effort_options(endpoint.api, effort)}
     return {

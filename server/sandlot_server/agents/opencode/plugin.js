@@ -35,7 +35,7 @@ function asking(rules) {
   return Object.fromEntries(Object.entries(rules).map(([name, rule]) => [name, asking(rule)]));
 }
 
-export const Sandlot = async ({ directory, worktree }, options) => {
+export const Sandlot = async ({ client, directory, worktree }, options) => {
   const { privateVariables, commandPrefix, trusted, permissions, systemPrompt } = options;
   if (!trusted) refuseOutsideCode();
   moveSessions(directory);
@@ -73,6 +73,14 @@ export const Sandlot = async ({ directory, worktree }, options) => {
           state.input.command = state.input.command.slice(commandPrefix.length);
         }
       }
+    },
+
+    // After a compaction it tells the model to continue, and that reply would replace a finished answer.
+    "experimental.compaction.autocontinue": async ({ sessionID }, output) => {
+      const { data } = await client.session.messages({ path: { id: sessionID } });
+      const has = ({ parts }, type) => parts.some((part) => part.type === type);
+      const last = data.findLast((message) => message.info.summary !== true && !has(message, "compaction"));
+      if (["stop", "length"].includes(last.info.finish) && !has(last, "tool")) output.enabled = false;
     },
 
     "shell.env": async (_, { env }) => {

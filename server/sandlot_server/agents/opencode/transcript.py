@@ -41,6 +41,8 @@ class Transcript:
         self._models[info["id"]] = info["modelID"]
         if info.get("summary"):
             self._summaries.add(info["id"])
+            if info.get("error") and (key := self._compactions.pop(info["sessionID"], "")):
+                self._out.complete_item(key, pb.Item(compaction=pb.Compaction(), status=pb.Item.FAILED))
 
     def on_delta(self, event: Json) -> None:
         key = event["partID"]

@@ -44,6 +44,7 @@ class Turn:
         self._asked = ""  # the latest user message
         self._steered = False
         self._last_answer: Json = {}
+        self._last_step: Json = {}  # the same, but never a compaction's summary
         self._reported: Json | None = None  # the latest error event
         self._refusal: Json | None = None  # a prompt's call that failed
 
@@ -85,6 +86,8 @@ class Turn:
             return
         if info["role"] == "assistant":
             self._last_answer = info
+            if not info.get("summary"):
+                self._last_step = info
         else:
             self._asked = max(self._asked, info["id"])  # ids rise, and old messages are updated too
 
@@ -158,12 +161,14 @@ class Turn:
             return pb.Turn.FAILED, provider_error(None, message)
         if self._interrupted:
             return pb.Turn.CANCELLED, None
-        if error := self._last_answer.get("error"):
+        # A compaction that follows the answer does not change how the turn ended.
+        answer = self._last_step if self._last_step.get("finish") in ("stop", "length") else self._last_answer
+        if error := answer.get("error"):
             return _failure(error)
         if self._refusal:
             # The reply says only that something went wrong.
             return _failure(self._reported) if self._reported else (pb.Turn.FAILED, call_error(self._refusal))
-        if self._last_answer.get("finish") == "length":
+        if answer.get("finish") == "length":
             return _failure({"name": "MessageOutputLengthError"})
         return pb.Turn.COMPLETED, None
 

@@ -11,6 +11,7 @@ from sandlot_server.agents import question_tool
 from sandlot_server.agents.contract import MCP_CALL_SECONDS, Json, Launch, Setup
 from sandlot_server.agents.pi.tools import TODO_TOOL
 from sandlot_server.config import Api
+from sandlot_server.models.defaults import DEFAULT_MODELS, NO_REASONING, effort_for
 
 AGENT_FOLDER = ".pi/agent"
 SESSIONS = f"{AGENT_FOLDER}/sessions"
@@ -31,15 +32,14 @@ _SETTINGS = {
 class Vendor(NamedTuple):
     api: str  # Pi's name for it
     provider: str  # whose models Pi's catalog has for this API, if anyone's
-    default_model: str
     path: str = ""  # what Pi expects after the base URL
 
 
 VENDORS: Mapping[Api, Vendor] = {
-    "anthropic-messages": Vendor("anthropic-messages", "anthropic", "claude-opus-5-5"),
-    "openai-responses": Vendor("openai-responses", "openai", "gpt-6.2-sol"),
-    "openai-chat": Vendor("openai-completions", "", "gpt-6.2-sol"),
-    "gemini": Vendor("google-generative-ai", "google", "gemini-4-argon", "/v1beta"),
+    "anthropic-messages": Vendor("anthropic-messages", "anthropic"),
+    "openai-responses": Vendor("openai-responses", "openai"),
+    "openai-chat": Vendor("openai-completions", ""),
+    "gemini": Vendor("google-generative-ai", "google", "/v1beta"),
 }
 
 
@@ -79,7 +79,7 @@ def launch(setup: Setup) -> Launch:
 
 def model_of(setup: Setup) -> str:
     assert setup.endpoint
-    return setup.session.model or setup.endpoint.model or VENDORS[setup.endpoint.api].default_model
+    return setup.session.model or setup.endpoint.model or DEFAULT_MODELS[setup.endpoint.api]
 
 
 def resume_token(session_file: str, cwd: str) -> str:
@@ -110,6 +110,9 @@ def _providers(setup: Setup) -> Json:
         "maxTokens": 16_384,
         "cost": {"input": 0, "output": 0, "cacheRead": 0, "cacheWrite": 0},
     }
+    if effort_for(endpoint.api, name, setup.session.effort) == NO_REASONING:
+        # Pi says "none" only for a model that can reason, and whose one level is off.
+        model |= {"reasoning": True, "thinkingLevelMap": dict.fromkeys(EFFORTS) | {"off": NO_REASONING}}
     providers: Json = {UNLISTED: {**access, "api": vendor.api, "models": [model]}}
     return {**providers, vendor.provider: access} if vendor.provider else providers
 

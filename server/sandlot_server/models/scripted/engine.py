@@ -1,7 +1,6 @@
 """Chooses the reply from the request and how often it has come, so resumes and forks need no state."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from itertools import chain
 
 from sandlot_server.models.scripted import faults, tools
@@ -38,7 +37,7 @@ def reply_to(conversation: Conversation, script: Script, arrivals: Arrivals) -> 
         directives = script.directives_for(prompts[latest].typed) or [_say(HELP)]
     except BadDirective as error:
         raise Failure(400, f"The scripted model cannot follow this prompt: {error}") from None
-    faults.check_input(_lasting(prompts, script), conversation)
+    faults.check_input(conversation)
 
     stages = _stages(directives, conversation)
     follow_ups = len(prompts) - 1 - latest
@@ -84,12 +83,6 @@ def _add_text(reply: Reply, deltas: Iterable[str], separator: str = "\n") -> Non
         reply.blocks[-1] = Text(chain(last.deltas, separator, deltas))
     else:
         reply.blocks.append(Text(deltas))
-
-
-def _lasting(prompts: list[Prompt], script: Script) -> Iterator[Directive]:
-    for prompt in prompts:
-        with suppress(BadDirective):
-            yield from (it for it in script.directives_for(prompt.typed) if it.verb in faults.LASTING_VERBS)
 
 
 def _stages(directives: Sequence[Directive], conversation: Conversation) -> list[list[Step]]:

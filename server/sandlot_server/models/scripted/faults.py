@@ -1,7 +1,8 @@
 """The directives that make the model fail, or refuse, as hosted ones do."""
 
 import math
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterator
 
 from sandlot_server.models.scripted.arrivals import Arrival
 from sandlot_server.models.scripted.conversation import (
@@ -15,26 +16,26 @@ from sandlot_server.models.scripted.conversation import (
 )
 from sandlot_server.models.scripted.directives import Directive
 
-LASTING_VERBS = ("REFUSE", "WINDOW")  # they hold for as long as their prompt is in the history
+LASTING_VERBS = ("REFUSE", "WINDOW")
+# They stand for the model's nature, so they hold for as long as the request has them, even quoted.
+_LASTING = re.compile(rf"\b({'|'.join(LASTING_VERBS)}) +(\S{{1,100}})")
 CALL_VERBS = ("FAIL", "FLAKY", "OUTAGE", "RATE_LIMIT", "QUOTA")
 STREAM_VERBS = ("HANG", "BREAK", "CUT", "ERROR")
 _BYTES_A_TOKEN = 4
 
 
-def check_input(directives: Iterable[Directive], conversation: Conversation) -> None:
-    """Raises Failure if the request holds something that one of the lasting directives refuses."""
+def check_input(conversation: Conversation) -> None:
+    """Raises if the request holds something that a lasting directive in it refuses."""
     texts = [it.text for it in conversation.entries if isinstance(it, UserText | ToolResult)]
-    for directive in directives:
-        match directive.verb, *directive.arguments:
-            case "REFUSE", "images":
-                if any(isinstance(it, Image) for it in conversation.entries):
-                    raise Refusal("image")
-            case "REFUSE", word:
-                if any(word in text.replace(f"REFUSE {word}", "") for text in texts):
-                    raise Refusal("content")
-            case "WINDOW", limit:
-                if (tokens := sum(map(len, texts)) // _BYTES_A_TOKEN) > int(limit):
-                    raise Refusal("length", tokens=tokens, limit=int(limit))
+    for verb, argument in {found for text in texts for found in _LASTING.findall(text)}:
+        if verb == "WINDOW":
+            if argument.isdecimal() and (tokens := sum(map(len, texts)) // _BYTES_A_TOKEN) > int(argument):
+                raise Refusal("length", tokens=tokens, limit=int(argument))
+        elif argument == "images":
+            if any(isinstance(it, Image) for it in conversation.entries):
+                raise Refusal("image")
+        elif any(argument in _LASTING.sub("", text) for text in texts):
+            raise Refusal("content")
 
 
 def check_call(directive: Directive, arrival: Arrival, attempt: int) -> None:

@@ -100,6 +100,12 @@ def settle_session(
 def settle_turn(adapter: Adapter, turn: pb.Turn) -> None:
     check_prompt(turn.prompt)
     check_budget(adapter, turn.budget)
+    if turn.compact and (
+        turn.attachments or turn.variables or turn.output_schema_json or turn.HasField("check")
+    ):
+        raise InvalidArgument(
+            "BAD_SETTING", "With `compact`, leave out attachments, variables, output_schema_json and check."
+        )
     if turn.HasField("check"):
         settle_check(turn.check)
     if turn.output_schema_json:

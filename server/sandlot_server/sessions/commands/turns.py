@@ -28,12 +28,12 @@ async def create_turn(registry: Registry, live: LiveSession, turn: pb.Turn) -> p
             raise AlreadyExists("TURN_EXISTS", f"There is already another turn {turn.id!r}. Use another id.")
         return await get_turn(services.store, state.session.id, turn.id)
 
-    if state.session.HasField("check"):
+    if state.session.HasField("check") and not turn.compact:
         turn.check.CopyFrom(laid_over(state.session.check, turn.check))
     settings.settle_turn(state.adapter, turn)
     if state.log.masker.text(turn.check.command) != turn.check.command:
         raise InvalidArgument("SECRET_IN_SETTINGS", "check.command holds a secret. Refer to it as $NAME.")
-    prompt = services.profiles.prompt_for(state.session, turn)
+    prompt = turn.prompt if turn.compact else services.profiles.prompt_for(state.session, turn)
     await services.store.check_room()
     await attachments.check(state, turn)
     if turn.fail_if_busy and (state.running or state.queue):
@@ -90,6 +90,10 @@ async def steer_turn(live: LiveSession, request: pb.SteerTurnRequest) -> pb.Item
         await get_turn(store, state.session.id, request.turn_id)
         raise FailedPrecondition(
             "TURN_NOT_RUNNING", "Only a running turn can be steered. Use CreateTurn instead."
+        )
+    if running.turn.compact:
+        raise FailedPrecondition(
+            "TURN_NOT_RUNNING", "A compaction cannot be steered. Use CreateTurn instead."
         )
     running.steering.append(request.prompt)
     message = pb.UserMessage(text=request.prompt)

@@ -25,6 +25,7 @@ class FollowUps:
     def emulating_plan_mode(self) -> bool:
         return (
             self._state.session.mode == pb.Session.PLAN
+            and not self._turn.compact
             and Feature.PLAN_MODE not in self._state.adapter.native
         )
 
@@ -32,7 +33,7 @@ class FollowUps:
         """What to say next within this turn, or how it ends."""
         running = self._running
         next_step: str | Outcome = COMPLETED
-        if running.steering:
+        if running.steering or self._turn.compact:
             pass
         elif self.emulating_plan_mode:
             next_step = await self._review_plan()

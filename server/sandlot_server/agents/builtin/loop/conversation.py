@@ -171,9 +171,10 @@ class Conversation:
             response = await model_request(
                 self._model, [request], model_settings={"max_tokens": _SUMMARY_TOKENS, "thinking": False}
             )
+            self._reporter.count(response)
+            require_whole(response)
         except AgentRunError as error:
-            message = f"The oldest messages are dropped, since they could not be summarised: {error}"
+            message = f"The history stays as it is for now, since it could not be summarised: {error}"
             self._link.notice(pb.Notice.WARNING, message)
             return ""
-        self._reporter.count(response)
         return mended(response.text or "")

@@ -15,7 +15,7 @@ _IMAGE_TOKENS = 1500
 _FRAME_TOKENS = 10  # a role, an id and such, around each piece
 _DROPPED = "The conversation before this point was dropped, to fit the model's context."
 
-Summarise = Callable[[str], Awaitable[str]]
+Summarise = Callable[[str], Awaitable[str]]  # gives nothing if it fails
 
 
 async def load(link: Link, path: str) -> list[m.ModelMessage]:
@@ -71,8 +71,13 @@ async def compact(
         return messages  # what is too long is the part that must stay
     key = link.new_key()
     link.item(key, pb.Item(compaction=pb.Compaction(tokens_before=before)))
-    summary = summarise and await summarise(_as_text(dropped)[-max_tokens * _CHARS_PER_TOKEN :])
-    note = m.UserPromptPart(f"<sandlot-earlier>\n{summary or _DROPPED}\n</sandlot-earlier>")
+    summary = _DROPPED
+    if summarise and not (summary := await summarise(_as_text(dropped)[-max_tokens * _CHARS_PER_TOKEN :])):
+        link.item(
+            key, pb.Item(compaction=pb.Compaction(tokens_before=before), status=pb.Item.FAILED), done=True
+        )
+        return messages
+    note = m.UserPromptPart(f"<sandlot-earlier>\n{summary}\n</sandlot-earlier>")
     messages = [m.ModelRequest([note, *prompts[-1:]]), *kept]
     compaction = pb.Compaction(tokens_before=before, tokens_after=tokens(messages))
     link.item(key, pb.Item(compaction=compaction), done=True)

@@ -5,13 +5,16 @@ from typing import Any
 from pydantic_ai.models import Model
 
 from sandlot_server.agents.builtin.protocol import Start
+from sandlot_server.models.defaults import NO_REASONING
 
 
 def model_for(start: Start) -> Model:
     """The SDKs' own retries are off, since nobody would see them."""
     settings: dict[str, Any] = {}
     options: dict[str, Any] = {"settings": settings}
-    if start.effort:
+    if start.effort == NO_REASONING:
+        settings["openai_reasoning_effort"] = NO_REASONING
+    elif start.effort:
         settings["thinking"] = start.effort
         options["profile"] = {"supports_thinking": True}  # or it is dropped for a model that is not known to
     if start.api == "anthropic-messages":

@@ -49,7 +49,12 @@ def read(body: Json) -> Conversation:
                         entries.append(Image.from_url(part["image_url"]["url"]))
     functions = [tool["function"] for tool in body.get("tools") or () if "function" in tool]
     tools = [Tool(it["name"], it.get("parameters") or {}, it.get("description") or "") for it in functions]
-    return Conversation(body["model"], entries, tools, body.get("reasoning_effort") or "")
+    model, effort = body["model"], body.get("reasoning_effort") or ""
+    if (
+        tools and model.startswith(("gpt-5.6", "gpt-6")) and effort != "none"
+    ):  # they reason unless told not to
+        raise Failure(400, f"Function tools with reasoning are not supported for {model}. Use /v1/responses.")
+    return Conversation(model, entries, tools, effort)
 
 
 def _check_history(messages: list[Json]) -> None:
