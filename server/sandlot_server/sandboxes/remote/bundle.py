@@ -15,8 +15,9 @@ _OURS = (
     "__init__.py",
     "errors.py",
     "sandboxes/*.py",
+    "sandboxes/checkpoints/*.py",
     "sandboxes/local/*.py",
-    *(f"sandboxes/remote/{name}.py" for name in ("__init__", "helper", "link")),
+    *(f"sandboxes/remote/{name}.py" for name in ("__init__", "checkpoints", "helper", "link")),
 )
 _LIBRARIES = ("anyio", "sniffio", "typing_extensions")  # all pure Python
 

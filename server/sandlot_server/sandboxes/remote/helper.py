@@ -21,7 +21,9 @@ from sandlot_server.errors import SandlotError, first_cause
 from sandlot_server.sandboxes.contract import Command, Files, Process, Site, TerminalSize
 from sandlot_server.sandboxes.host import HostProvider, HostSandbox
 from sandlot_server.sandboxes.local.launcher import Launcher
+from sandlot_server.sandboxes.local.paths import remove_folder
 from sandlot_server.sandboxes.local.pipes import PipeReader, PipeWriter
+from sandlot_server.sandboxes.remote.checkpoints import Engines
 from sandlot_server.sandboxes.remote.link import Channel, Json, Link
 from sandlot_server.sandboxes.tasks import in_background
 
@@ -42,6 +44,7 @@ class Helper:
         self._site, self._record, self._link = site, record, link
         self._sandbox = HostSandbox(site, record, Launcher())
         self._processes: dict[int, Process] = {}
+        self._engines = Engines(site, record.id, record.workspace)
 
     async def _files(self, home: str | None) -> Files:
         return self._sandbox.files if home is None else (await self._sandbox.home(home)).files
@@ -51,6 +54,10 @@ class Helper:
 
     async def delete_home(self, _: Channel, session_id: str) -> None:
         await HostProvider(self._site).delete_home(self._record, session_id)
+        await anyio.to_thread.run_sync(remove_folder, self._engines.forget(session_id))
+
+    async def checkpoints(self, channel: Channel) -> None:
+        await self._engines.serve(channel)
 
     async def file(self, _: Channel, home: str | None, method: str, paths: list[str], options: Json) -> Any:
         return await getattr(await self._files(home), method)(*paths, **options)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import IO, Any
 
 import anyio
 import structlog
@@ -12,9 +13,10 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from sandlot_server.errors import FailedPrecondition, first_cause
 from sandlot_server.sandboxes import commands
 from sandlot_server.sandboxes.contract import Command, Home, Process
+from sandlot_server.sandboxes.remote import checkpoints
 from sandlot_server.sandboxes.remote.connection import Connection
 from sandlot_server.sandboxes.remote.files import RemoteFiles
-from sandlot_server.sandboxes.remote.link import Channel
+from sandlot_server.sandboxes.remote.link import Channel, Json
 from sandlot_server.sandboxes.remote.process import start_process
 from sandlot_server.sandboxes.tasks import in_background
 
@@ -61,6 +63,14 @@ class RemoteSandbox:
         await anyio.lowlevel.checkpoint_if_cancelled()
         commands.check(command)
         return await start_process(await self.connect(), command)
+
+    async def ask_checkpoints(self, request: Json, file: IO[bytes] | None, max_bytes: int) -> Any:
+        """Has the helper's checkpoint engine answer a request."""
+        connection = await self.connect()
+        async with connection.open("checkpoints") as channel:
+            reply = await checkpoints.ask(channel, request, file, max_bytes)
+            await connection.result(channel, object)
+        return checkpoints.value_of(reply)
 
     async def memory_kills(self) -> int:
         if self._kill_reports:
