@@ -49,6 +49,13 @@ export class Session {
     return new Run(this, turn.id, { onPermission, onQuestion, signal });
   }
 
+  /** Starts a turn that replaces the agent's context by a summary, which is its `outputText`. */
+  async compact(instructions = "", options: Abortable & { id?: string } = {}): Promise<Run> {
+    const request = { sessionId: this.id, instructions, id: options.id || newId() };
+    const turn = await this.#calls.unary(this.#stub.compactSession, request, options);
+    return new Run(this, turn.id, { signal: options.signal });
+  }
+
   /** Every event once and in order, whatever happens to the connection. It ends only with a `turnId`. */
   async *watch(options: EventFilter & Watching = {}): AsyncGenerator<pb.Event> {
     checkOptions(options, "after", "turnId", "skipDeltas", "onConnection", "signal");

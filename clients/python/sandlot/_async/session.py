@@ -80,6 +80,13 @@ class Session:
         request = pb.CreateTurnRequest(session_id=self.id, turn=turn)
         return Run(self, await self._calls.unary(self._stub.CreateTurn, request), on_permission, on_question)
 
+    async def compact(self, instructions: str = "", *, id: str | None = None) -> Run:
+        """Starts a turn that replaces the agent's context by a summary, which is its `output_text`."""
+        request = pb.CompactSessionRequest(
+            session_id=self.id, instructions=instructions, id=id or _inputs.new_id()
+        )
+        return Run(self, await self._calls.unary(self._stub.CompactSession, request), None, None)
+
     async def watch(
         self, *, after: int = 0, turn_id: str = "", skip_deltas: bool = False
     ) -> AsyncGenerator[pb.Event, None]:

@@ -10,6 +10,7 @@ from sandlot_server.cli.options import Server, not_empty, with_groups
 from sandlot_server.cli.screen import print_table, word
 from sandlot_server.cli.sessions.finding import SessionId, only, opened
 from sandlot_server.cli.settings import BudgetOptions, SessionOptions
+from sandlot_server.cli.text import printable
 from sandlot_server.errors import FailedPrecondition
 
 TurnId = Annotated[
@@ -64,6 +65,22 @@ def update(*, session_id: SessionId, settings: SessionOptions, budget: BudgetOpt
         if off := settings.turned_off(session.info):
             session.update(**off)
         print(f"Updated {session.id}.")
+
+
+@with_groups
+def compact(
+    *,
+    session_id: SessionId,
+    instructions: Annotated[str, Argument(metavar="[INSTRUCTIONS]", help="What the summary must keep.")] = "",
+    server: Server,
+) -> None:
+    """Replace the agent's context by its own summary, and print that."""
+    with opened(server, session_id) as session:
+        turn = session.compact(instructions).result()
+    if turn.stop_reason != turn.COMPLETED:
+        cause = f"The context stays as it was: turn {turn.id} ended as {word(turn, 'stop_reason')}."
+        raise FailedPrecondition("NOT_COMPACTED", f"{cause} {turn.error.message}".rstrip())
+    print(printable(turn.output_text))
 
 
 @with_groups
