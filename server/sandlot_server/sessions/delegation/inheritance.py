@@ -23,14 +23,15 @@ async def catch_up(state: SessionState, requests: Requests) -> None:
     """For a child that no parent waits for, and so tells."""
     if state.session.parent_session_id and state.parent is None:
         with suppress(NotFound):  # it is being deleted with its parent
-            follow(await _as_of_now(state.services, state.session.parent_session_id), state, requests)
+            follow(await as_of_now(state.services, state.session.parent_session_id), state, requests)
         _stop_if_not_enforceable(state)  # the change may have come before this turn
 
 
-async def _as_of_now(services: Services, session_id: str) -> pb.Session:
+async def as_of_now(services: Services, session_id: str) -> pb.Session:
+    """The session, under the present policies of its ancestors."""
     session = await services.store.get_session(session_id)
     if session.parent_session_id:
-        inherit_policy(await _as_of_now(services, session.parent_session_id), session, services.profiles)
+        inherit_policy(await as_of_now(services, session.parent_session_id), session, services.profiles)
     return session
 
 
