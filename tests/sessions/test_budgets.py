@@ -45,7 +45,7 @@ def test_a_spent_session_runs_nothing_until_its_budget_is_raised(server, tmp_pat
     assert (result.outcome, list(tmp_path.iterdir())) == (SPENT, [])
     assert "session's budget" in result.turn.error.message
     session.update(budget={"max_tokens": 1000})
-    assert session.ask("SAY again") == "again"
+    assert session.ask("USAGE 1 0 1\nSAY again") == "again"
 
 
 def test_lowering_a_budget_stops_the_running_turn(server):

@@ -5,13 +5,9 @@ import posixpath
 import re
 
 from sandlot import v1 as pb
+from sandlot_server.models.failures import output_limit as output_limit
+from sandlot_server.models.failures import provider_error as provider_error
 
-_OVERFLOW = re.compile(
-    r"context.{0,20}(length|window|limit|size)|(prompt|input) is too long|too many tokens"
-    r"|input token count.{0,20} exceeds|maximum prompt length",
-    re.I,
-)
-_BAD_KEY = re.compile(r"API key (not valid|expired)")  # Google says so with the status 400
 _STEP_STATUSES = {
     "in_progress": pb.Plan.Step.IN_PROGRESS,
     "inProgress": pb.Plan.Step.IN_PROGRESS,
@@ -60,19 +56,3 @@ def _lines(text: str | None) -> list[str]:
 
 def plan_step(text: str, status: str) -> pb.Plan.Step:
     return pb.Plan.Step(text=text, status=_STEP_STATUSES.get(status, pb.Plan.Step.PENDING))
-
-
-def output_limit() -> pb.TurnError:
-    return pb.TurnError(kind=pb.TurnError.LIMIT, message="The reply reached the model's output limit.")
-
-
-def provider_error(status: int | None, message: str) -> pb.TurnError:
-    """A failed model call, from its HTTP status, or None if there was no answer."""
-    if status in (401, 403) or _BAD_KEY.search(message):
-        return pb.TurnError(kind=pb.TurnError.AUTH, message=message)
-    if status == 429:
-        return pb.TurnError(kind=pb.TurnError.RATE_LIMIT, message=message, retryable=True)
-    if status == 413 or _OVERFLOW.search(message):
-        return pb.TurnError(kind=pb.TurnError.CONTEXT_OVERFLOW, message=message)
-    retryable = status is None or status == 408 or status >= 500
-    return pb.TurnError(kind=pb.TurnError.PROVIDER, message=message, retryable=retryable)

@@ -55,6 +55,7 @@ class Price(Section, frozen=True):
     input: Dollars
     output: Dollars
     cached_input: Dollars | None = None
+    cache_write: Dollars | None = None
 
 
 class Limits(Section, frozen=True):
@@ -67,6 +68,7 @@ class Limits(Section, frozen=True):
     idle_seconds: Positive = 600
     start_seconds: Positive = 120
     stall_seconds: Positive = 900
+    model_retry_seconds: Annotated[float, Meta(ge=0, le=3600)] = 120
     cancel_seconds: Positive = 5
     heartbeat_seconds: Positive = 15
 

@@ -12,3 +12,5 @@ class Endpoint:
     base_url: str  # as that vendor's SDK takes it, so OpenAI's ends in /v1
     api_key: str = field(repr=False)  # a placeholder if the endpoint needs none
     model: str = ""  # for sessions that name none
+    key_source: str = ""  # where the key came from, in words; empty if there is none
+    free: bool = False  # it runs its models itself, so list prices do not apply

@@ -29,6 +29,7 @@ class _Definition:
     key_variables: Sequence[str] = ()
     needs_key: bool = True
     is_root_url: bool = False  # it speaks several vendors' APIs, and OpenAI's are under /v1
+    free: bool = False
     model: str = ""
     script: Script | None = None
 
@@ -57,6 +58,7 @@ _BUILT_IN = {
         ["OLLAMA_API_KEY"],
         needs_key=False,
         is_root_url=True,
+        free=True,
     ),
     "scripted": _SCRIPTED,
 }
@@ -93,7 +95,8 @@ class Endpoints:
             url = await self._serve(name, definition.script)
         if definition.is_root_url:
             url = url.removesuffix("/v1") + ("/v1" if api.startswith("openai") else "")
-        return Endpoint(name, api, url, key, definition.model)
+        source = _key_source(definition, secrets, self._environ)
+        return Endpoint(name, api, url, key, definition.model, key_source=source, free=definition.free)
 
     def has_key(self, name: str) -> bool:
         """Whether a session can use it with no key of its own."""
@@ -173,6 +176,14 @@ class Endpoints:
 
 def _keys(definition: _Definition, variables: Mapping[str, str]) -> list[str]:
     return [key for name in definition.key_variables if (key := variables.get(name, "").strip())]
+
+
+def _key_source(definition: _Definition, secrets: Mapping[str, str], environ: Mapping[str, str]) -> str:
+    for owner, variables in (("the session's secret", secrets), ("the server's variable", environ)):
+        for name in definition.key_variables:
+            if variables.get(name, "").strip():
+                return f"{owner} {name}"
+    return ""
 
 
 def _define(name: str, config: EndpointConfig) -> _Definition:

@@ -61,6 +61,8 @@ class LiveSession:
             if self._halting:
                 state.queue.clear()
                 agent.wanted = False
+            if not agent.process or state.queue:
+                state.background_stop = ""
             sandbox_in_use |= bool(agent.process or state.queue)
             if state.queue:
                 await TurnRunner(state, agent, tasks, state.queue.popleft()).run()
@@ -95,7 +97,10 @@ class LiveSession:
     async def _idle(self) -> None:
         process = self.agent.process
         assert process
-        if not process.usable or self.agent.requests.pending:
+        if reason := self.state.background_stop:
+            self.state.log.notice("", pb.Notice.WARNING, f"The agent's background work is stopped. {reason}")
+            process.stop()
+        elif not process.usable or self.agent.requests.pending:
             await self.state.changed.wait()
         elif anyio.current_time() < (
             deadline := process.last_heard + self.state.services.limits.idle_seconds

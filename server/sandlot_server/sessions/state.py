@@ -61,6 +61,7 @@ class SessionState:
         self.changed = Wakeup()
         self.queue: deque[pb.Turn] = deque()
         self.running: RunningTurn | None = None
+        self.background_stop = ""  # why the work that goes on between turns must end
         self.parent: SessionState | None = None  # while that session waits for this one
         self.delegate: Callable[[Json], Awaitable[tuple[str, bool]]] | None = None  # set by the registry
         self.log = Log(services.store, session.id, session.last_sequence, Masker(services.known_secrets))
@@ -112,20 +113,22 @@ class SessionState:
             self.changed.notify()
 
     def check_budgets(self, *, or_reached: bool = False) -> None:
-        if self.running is None:
-            return
-        for owner, budget, used in (
-            ("turn", self.running.turn.budget, self.meter.turn),
-            ("session", self.session.budget, self.meter.session),
-        ):
-            if bound := usage.passed(budget, used, or_reached=or_reached):
-                self.stop_turn(failure(pb.TurnError.LIMIT, f"The {owner}'s budget is spent: {bound}."))
-            elif budget.HasField("max_cost_usd") and (model := self.meter.unpriced_model) is not None:
-                message = (
-                    f"The {owner}'s max_cost_usd cannot be kept, since the price of the model {model!r} is "
-                    "unknown. Add it under [prices] in the server's config file, or use max_tokens."
-                )
-                self.stop_turn(failure(pb.TurnError.LIMIT, message))
+        """Stops the running turn, or else the work that earlier turns left running, if a budget says so."""
+        meter = self.meter
+        own = [usage.Allowance(self.running.turn.budget, meter.turn)] if self.running else []
+        budgets = [("turn", each.budget, each.used) for each in own or meter.allowances.values()]
+        for owner, budget, used in (*budgets, ("session", self.session.budget, meter.session)):
+            if objection := usage.objection(budget, used, meter.gaps, or_reached=or_reached):
+                if self.running:
+                    self.stop_turn(failure(pb.TurnError.LIMIT, f"The {owner}'s {objection}"))
+                else:
+                    self.background_stop = f"The {owner}'s {objection}"
+                    self.changed.notify()
+                return
+
+    def may_call_model(self) -> bool:
+        self.check_budgets(or_reached=True)
+        return not (self.running.stop if self.running else self.background_stop)
 
     def time_budget_deadline(self) -> float:
         left = math.inf
@@ -139,8 +142,8 @@ class SessionState:
                 )
         return anyio.current_time() + left
 
-    def _count_tool_call(self) -> None:
-        self.meter.count_tool_call()
+    def _count_tool_call(self, origin: str) -> None:
+        self.meter.count_tool_call(origin)
         self.check_budgets()
 
 

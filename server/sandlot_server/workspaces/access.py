@@ -8,7 +8,6 @@ import anyio
 
 from sandlot import v1 as pb
 from sandlot_server.config.schema import MIB
-from sandlot_server.models.endpoint import Endpoint
 from sandlot_server.models.proxy import AllowListProxy
 from sandlot_server.sandboxes.commands import LOOPBACK_NAMES
 from sandlot_server.sandboxes.contract import Sandbox
@@ -22,7 +21,6 @@ _MEMORY_CHECK_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Access:
-    endpoint: Endpoint | None
     env: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -30,18 +28,11 @@ class Access:
 async def grant_access(
     sandbox: Sandbox,
     record: pb.Sandbox,
-    provider: pb.Provider,
-    endpoint: Endpoint | None,
     notify: Notify,
     environ: Mapping[str, str],
 ) -> AsyncIterator[Access]:
     async with contextlib.AsyncExitStack() as stack:
         env = {}
-        if endpoint and provider.keeps_key_outside:
-            from sandlot_server.models.relay import Relay
-
-            relay = await stack.enter_async_context(Relay(endpoint, environ))
-            endpoint = relay.seen_from_inside(await stack.enter_async_context(sandbox.expose(relay.serve)))
         if record.network == pb.Sandbox.ALLOW_LIST:
             port = await stack.enter_async_context(sandbox.expose(_proxy(record, notify).serve))
             url = f"http://127.0.0.1:{port}"
@@ -49,7 +40,7 @@ async def grant_access(
             env |= {name.upper(): value for name, value in env.items()} | {"NODE_USE_ENV_PROXY": "1"}
         if record.limits.memory_bytes:
             await stack.enter_async_context(_report_memory_kills(sandbox, record, notify))
-        yield Access(endpoint, env)
+        yield Access(env)
 
 
 def login_warning(record: pb.Sandbox) -> pb.Notice:

@@ -14,7 +14,6 @@ from sandlot import v1 as pb
 from sandlot._locations import agents_dir
 from sandlot_server.config.schema import CheckpointsConfig, SandboxesConfig
 from sandlot_server.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, SandlotError
-from sandlot_server.models.endpoint import Endpoint
 from sandlot_server.sandboxes.contract import OwnFiles, Remote, Sandbox, Site
 from sandlot_server.sandboxes.local.paths import remove_folder
 from sandlot_server.sandboxes.local.sandbox import LocalProvider
@@ -257,7 +256,7 @@ class Workspaces:
         """Holds it for a caller's command. Suspending the sandbox cancels the block, which then raises."""
         async with self.hold(sandbox_id) as sandbox:
             with self._usage.interruptible(sandbox_id):
-                async with self.access(sandbox_id, "", None, notify) as access:
+                async with self.access(sandbox_id, notify) as access:
                     yield sandbox, access
 
     async def _connect(self, sandbox_id: str) -> Sandbox:
@@ -347,15 +346,15 @@ class Workspaces:
 
     @contextlib.asynccontextmanager
     async def access(
-        self, sandbox_id: str, session_id: str, endpoint: Endpoint | None, notify: Callable[[pb.Notice], None]
+        self, sandbox_id: str, notify: Callable[[pb.Notice], None], *, has_login: bool = False
     ) -> AsyncIterator[Access]:
-        """What a session's agent, or a command (no session, no endpoint), is given to reach the outside."""
+        """What a session's agent, or a command, is given to reach the outside."""
         sandbox = await self._connect(sandbox_id)
         record = await self._load(sandbox_id)
         provider = await self._registry.describe(record.provider)
-        if session_id and endpoint is None and pb.Sandbox.MODEL_ONLY in provider.networks:
+        if has_login and pb.Sandbox.MODEL_ONLY in provider.networks:
             notify(login_warning(record))
-        async with grant_access(sandbox, record, provider, endpoint, notify, self._site.environ) as access:
+        async with grant_access(sandbox, record, notify, self._site.environ) as access:
             yield access
 
 

@@ -13,6 +13,7 @@ from sandlot_server.config.schema import MIB
 from sandlot_server.errors import PermissionDenied
 from sandlot_server.models.endpoint import Endpoint
 from sandlot_server.sandboxes.contract import Command
+from tests.support.relay import relay_into
 from tests.support.sandboxes import drain, read_until, run, shell, until, web_server
 
 PLACES = "isolating"
@@ -98,13 +99,13 @@ async def test_open_has_a_way_out(create):
 
 
 async def test_the_model_is_reached_through_the_relay_with_no_key_inside(workspaces, create):
-    sandbox_id, sandbox = await create()
+    _, sandbox = await create()
     async with web_server() as model:
         endpoint = Endpoint("real", "anthropic-messages", model.url, "real-key")
-        async with workspaces.access(sandbox_id, "one", endpoint, print) as access:
-            assert "real-key" not in f"{access.endpoint.api_key} {access.env}"
-            port = access.endpoint.base_url.rpartition(":")[2]
-            request = f"POST /v1/messages HTTP/1.0\\r\\nx-api-key: {access.endpoint.api_key}"
+        async with relay_into(sandbox, endpoint) as inside:
+            assert "real-key" not in inside.api_key
+            port = inside.base_url.rpartition(":")[2]
+            request = f"POST /v1/messages HTTP/1.0\\r\\nx-api-key: {inside.api_key}"
             assert (await run(sandbox, http(port, request))).stdout.endswith("hello")
     assert [request.headers["x-api-key"] for request in model.requests] == ["real-key"]
 
@@ -113,8 +114,8 @@ async def test_the_model_is_reached_through_the_relay_with_no_key_inside(workspa
 async def test_a_session_with_no_endpoint_is_told_that_its_login_is_inside(workspaces, create):
     sandbox_id, _ = await create()
     notices = []
-    async with workspaces.access(sandbox_id, "one", None, notices.append) as access:
-        assert access.endpoint is None
+    async with workspaces.access(sandbox_id, notices.append, has_login=True) as access:
+        assert not access.env
     assert [(notice.kind, "login" in notice.message) for notice in notices] == [(pb.Notice.WARNING, True)]
 
 
@@ -124,7 +125,7 @@ async def test_an_allow_list_lets_named_hosts_through_and_reports_the_rest(works
         hosts = [allowed.url.removeprefix("http://")]
         sandbox_id, sandbox = await create(network=pb.Sandbox.ALLOW_LIST, allowed_hosts=hosts)
         notices = []
-        async with workspaces.access(sandbox_id, "", None, notices.append) as access:
+        async with workspaces.access(sandbox_id, notices.append) as access:
             port = access.env["HTTPS_PROXY"].rpartition(":")[2]
             assert (await run(sandbox, http(port, f"GET {allowed.url}/ HTTP/1.1"))).stdout.endswith("hello")
             assert " 403 " in (await run(sandbox, http(port, f"GET {other.url}/ HTTP/1.1"))).stdout
@@ -136,7 +137,7 @@ async def test_an_allow_list_lets_named_hosts_through_and_reports_the_rest(works
 async def test_a_memory_hog_is_stopped_and_reported(workspaces, create):
     sandbox_id, sandbox = await create(limits={"memory_bytes": 64 * MIB})
     notices = []
-    async with workspaces.access(sandbox_id, "", None, notices.append):
+    async with workspaces.access(sandbox_id, notices.append):
         result = await run(sandbox, "exec dd if=/dev/zero of=/dev/null bs=300M count=1")
         assert result.code in (137, -9)
         await until(lambda: notices)

@@ -12,6 +12,7 @@ from sandlot_server.config.schema import MIB
 from sandlot_server.errors import FailedPrecondition, InvalidArgument, NotFound, PermissionDenied
 from sandlot_server.models.endpoint import Endpoint
 from sandlot_server.sandboxes import vendors
+from tests.support.relay import relay_into
 from tests.support.sandboxes import Sleepers, drain, read_until, run, shell, until, web_server, workspaces_in
 
 PLACES = "remote"
@@ -61,8 +62,10 @@ async def test_the_model_and_allowed_hosts_are_reached_over_stdio_with_no_key_in
         hosts = [allowed.url.removeprefix("http://")]
         sandbox_id, sandbox = await create(network=pb.Sandbox.ALLOW_LIST, allowed_hosts=hosts)
         endpoint, notices = Endpoint("real", "anthropic-messages", model.url, "real-key"), []
-        async with workspaces.access(sandbox_id, "one", endpoint, notices.append) as access:
-            inside = access.endpoint
+        async with (
+            workspaces.access(sandbox_id, notices.append) as access,
+            relay_into(sandbox, endpoint) as inside,
+        ):
             assert "real-key" not in f"{inside.api_key} {access.env}"
             posting = fetch.format(f"b'', {{'x-api-key': '{inside.api_key}'}}")
             assert "hello" in (await run(sandbox, f"{posting} {inside.base_url}/v1/messages")).stdout

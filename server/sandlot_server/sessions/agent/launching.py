@@ -10,6 +10,7 @@ from sandlot import v1 as pb
 from sandlot_server.agents.contract import Adapter, Feature, Launch, Setup
 from sandlot_server.errors import InvalidArgument, NotFound
 from sandlot_server.sandboxes.contract import Command, Home, Sandbox
+from sandlot_server.sessions.agent.model_calls import ModelCalls, relayed
 from sandlot_server.sessions.agent.model_keys import without_keys
 from sandlot_server.sessions.agent.snapshots import Snapshots
 from sandlot_server.sessions.permissions.requests import Requests
@@ -35,7 +36,9 @@ class Prepared:
 
 
 @asynccontextmanager
-async def prepare(state: SessionState, requests: Requests, snapshots: Snapshots) -> AsyncIterator[Prepared]:
+async def prepare(
+    state: SessionState, requests: Requests, snapshots: Snapshots, calls: ModelCalls
+) -> AsyncIterator[Prepared]:
     services, adapter, secrets = state.services, state.adapter, state.secrets()
     session = with_secrets(state.session, secrets)
 
@@ -68,9 +71,10 @@ async def prepare(state: SessionState, requests: Requests, snapshots: Snapshots)
 
     # The sandbox of an agent that is outside needs no way to the model: to it, that agent is only commands.
     place = await services.workspaces.outside() if adapter.outside else sandbox
-    user, relayed = ("", None) if adapter.outside else (session.id, endpoint)
+    has_login = endpoint is None and not adapter.outside
     async with (
-        services.workspaces.access(session.sandbox_id, user, relayed, state.announce) as access,
+        services.workspaces.access(session.sandbox_id, state.announce, has_login=has_login) as access,
+        relayed(state, endpoint, place, calls) as endpoint,
         offer_tools(state, requests, place) as own_servers,
     ):
         session.mcp_servers.extend(own_servers)
@@ -80,7 +84,7 @@ async def prepare(state: SessionState, requests: Requests, snapshots: Snapshots)
             session,
             program.command,
             home.path,
-            access.endpoint or endpoint,
+            endpoint,
             resume_token,
             services.catalog.config(adapter.id),
             loaded.repository,

@@ -6,8 +6,11 @@ import msgspec
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Json, Translator
+from sandlot_server.sessions.agent.model_calls import ModelCalls, outcome_after
 from sandlot_server.sessions.permissions.requests import ALLOWING, Requests
-from sandlot_server.sessions.state import Outcome, SessionState
+from sandlot_server.sessions.state import COMPLETED, Outcome, SessionState
+from sandlot_server.sessions.turns import usage as metering
+from sandlot_server.sessions.writing.items import OpenItem
 
 
 class AgentOutput:
@@ -23,6 +26,7 @@ class AgentOutput:
         self.resume_refusal: str | None = None
         self.models: Sequence[pb.Model] | None = None
         self.message: Json | None = None  # the one being translated
+        self.calls = ModelCalls(state)
         self._state = state
         self._items = state.items
         self._requests = requests
@@ -69,6 +73,12 @@ class AgentOutput:
         item = self._items.get(item_key) or self._items.put(item_key, pb.Item(tool_call=call))
         if item is None:
             self._tell(lambda translator: translator.resolve(key, False, "The turn is over."))
+        elif (allowance := self._state.meter.allowances.get(item.origin)) and (
+            bound := metering.passed(allowance.budget, allowance.used)
+        ):
+            self._deny_in_background(key, item, f"The budget of turn {item.origin} is spent: {bound}.")
+        elif self._state.background_stop:
+            self._deny_in_background(key, item, self._state.background_stop)
         else:
             self._requests.ask_permission(key, item, call, self._resolver(key))
 
@@ -86,12 +96,14 @@ class AgentOutput:
         self._requests.cancel(lambda pending: pending.key == key, reply=False)
 
     def add_usage(self, usage: pb.Usage, model: str) -> None:
-        self._state.meter.add(usage, model)
-        self._state.check_budgets()
+        if not self._state.session.endpoint:  # else the relay counts
+            self._state.meter.add(usage, model)
+            self._state.check_budgets()
 
     def settle_usage(self, usage: pb.Usage, model: str) -> None:
-        self._state.meter.settle(usage, model)
-        self._state.check_budgets()
+        if not self._state.session.endpoint:
+            self._state.meter.settle(usage, model)
+            self._state.check_budgets()
 
     def offer_models(self, models: Sequence[pb.Model]) -> None:
         self.models = list(models)
@@ -119,7 +131,13 @@ class AgentOutput:
             )
         elif error is None and stop_reason == pb.Turn.LIMIT_REACHED:
             error = pb.TurnError(kind=pb.TurnError.LIMIT, message="The agent or its model reached a limit.")
-        running.prompting, running.answer = False, Outcome(stop_reason, error)
+        running.prompting = False
+        running.answer = outcome_after(Outcome(stop_reason, error), self.calls.latest)
+        meter = self._state.meter
+        reported = meter.turn.HasField("input_tokens") or meter.turn.HasField("cost_usd")
+        if running.answer == COMPLETED and not (reported or self._state.session.endpoint):
+            meter.gaps.unreported = f"the agent {self._state.session.agent}"
+        self._state.check_budgets()
         # At once, since the very next message may be the agent's own work outside the turn.
         turn_id, going_on = running.turn.id, self._items.with_descendants(detached)
         self._requests.cancel(
@@ -127,6 +145,11 @@ class AgentOutput:
         )
         self._items.settle(turn_id, (running.stop or running.answer).stop_reason, going_on)
         self._state.changed.notify()
+
+    def _deny_in_background(self, key: str, item: OpenItem, reason: str) -> None:
+        item.denied = True
+        self._state.log.notice("", pb.Notice.WARNING, f"A tool call in the background is denied. {reason}")
+        self._tell(lambda translator: translator.resolve(key, False, reason))
 
     def _resolver(self, key: str) -> Callable[[pb.PermissionRequest], None]:
         def reply(request: pb.PermissionRequest) -> None:

@@ -99,7 +99,7 @@ class AgentProcess:
         try:
             with self._scope:
                 async with (
-                    prepare(self._state, self._requests, self._snapshots) as prepared,
+                    prepare(self._state, self._requests, self._snapshots, self.output.calls) as prepared,
                     anyio.create_task_group() as tasks,
                 ):
                     self._prepared = prepared

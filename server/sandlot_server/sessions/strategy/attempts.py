@@ -59,8 +59,10 @@ class Attempts:
         self._number += 1
         detail = pb.Notice.Detail(attempt=self._number, error=error)
         failed = f"Attempt {self._number - 1} failed as {pb.TurnError.Kind.Name(error.kind)}."
-        if error.retryable and self._retries < policy.max_retries:
-            seconds = backoff_seconds(policy, self._retries)
+        asked = error.retry_after.ToNanoseconds()
+        worth_a_wait = error.retryable and asked <= policy.max_backoff.ToNanoseconds()
+        if worth_a_wait and self._retries < policy.max_retries:
+            seconds = max(backoff_seconds(policy, self._retries), asked / 1e9)
             self._retries += 1
             detail.delay.FromNanoseconds(round(seconds * 1e9))
             self._tell(pb.Notice.BACKOFF, f"{failed} The next starts in {seconds:.1f} s.", detail)

@@ -22,6 +22,8 @@ from sandlot_server.sessions.strategy.attempts import Attempts
 from sandlot_server.sessions.turns import attachments, prompts
 from sandlot_server.sessions.turns.follow_ups import FollowUps
 
+_HANG_UP_SECONDS = 0.5
+
 
 class TurnRunner:
     def __init__(self, state: SessionState, agent: AgentSlot, tasks: TaskGroup, turn: pb.Turn) -> None:
@@ -71,13 +73,10 @@ class TurnRunner:
         if self._agent.process is None and not self._running.stop:
             self._agent.start(self._tasks)  # so that it starts during the checkpoint
         await self._checkpoints.before_turn(turn.id, moment)
-        cost_matters = any(budget.HasField("max_cost_usd") for budget in (turn.budget, state.session.budget))
-        # An agent that gives costs knows the price of its default model, but not of every other.
-        if cost_matters or state.session.model or support(state.adapter)[Feature.COST] == pb.Agent.EMULATED:
-            await state.services.prices.load()
 
         task, follow_up, first = text, "", True
         while True:
+            await self._load_prices()
             process = await self._ready_process()
             if isinstance(process, Outcome):
                 outcome = process
@@ -93,6 +92,14 @@ class TurnRunner:
             elif self._prompted and not self._running.stop:
                 # Like a first prompt, with its attachments and all: the agent may be another by now.
                 text, first = await self._attempts.prompt_again(task, follow_up), True
+
+    async def _load_prices(self) -> None:
+        state, turn = self._state, self._turn
+        cost_matters = any(budget.HasField("max_cost_usd") for budget in (turn.budget, state.session.budget))
+        # An agent that gives its own costs knows the price of its default model, but not of every other.
+        knows_prices = support(state.adapter)[Feature.COST] != pb.Agent.EMULATED and not state.session.model
+        if cost_matters or state.session.endpoint or not knows_prices:
+            await state.services.prices.load()
 
     async def _prompt_as_sent(self) -> str:
         state, turn, store = self._state, self._turn, self._state.services.store
@@ -154,7 +161,8 @@ class TurnRunner:
         state.note.ahead_of_snapshot = True
         state.save_note()
         self._prompted, running.prompting, running.answer = process, True, None
-        process.last_heard = anyio.current_time()
+        process.last_heard, calls = anyio.current_time(), process.output.calls
+        calls.forget()
         process.tell(lambda translator: translator.prompt(prompt))
 
         while running.prompting and not running.stop and not process.stopping:
@@ -165,7 +173,9 @@ class TurnRunner:
             elif running.delegating:  # its children have stall limits of their own
                 await state.changed.wait(state.time_budget_deadline())
                 state.check_budgets()
-            elif anyio.current_time() < (stall := process.last_heard + limits.stall_seconds):
+            elif anyio.current_time() < (
+                stall := max(process.last_heard, calls.waiting_until) + limits.stall_seconds
+            ):
                 await state.changed.wait(min(stall, state.time_budget_deadline()))
                 state.check_budgets()
             else:
@@ -178,6 +188,8 @@ class TurnRunner:
             process.tell(lambda translator: translator.interrupt())
             with anyio.move_on_after(limits.cancel_seconds):
                 await state.changed.until(lambda: not running.prompting or process.stopping)
+            with anyio.move_on_after(_HANG_UP_SECONDS):  # so that the call that it cut counts in this turn
+                await state.changed.until(lambda: not calls.open or running.prompting)
 
         answer, running.prompting = running.answer, False
         if answer is None or state.adapter.one_turn_per_process:
@@ -208,6 +220,7 @@ class TurnRunner:
         if outcome != COMPLETED:
             turn.ClearField("output_json")
         turn.usage.CopyFrom(state.meter.end_turn())
+        state.meter.carry_over(turn, state.items.origins())
         self._attempts.finish(outcome)
         end_turn(state, turn, outcome)
         state.running = None

@@ -1,13 +1,31 @@
 """Adds up what a session uses, and holds it against budgets."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from sandlot import v1 as pb
 from sandlot_server.models.prices import Prices
+from sandlot_server.models.relay.calls import Call, Ending, Tokens
 from sandlot_server.sessions.writing.log import Log
 
 _REPORTED = ("input_tokens", "cached_input_tokens", "output_tokens", "cost_usd")
+
+
+@dataclass
+class Gaps:
+    """What is not known of a turn's usage."""
+
+    unpriced_model: str | None = None  # of a call whose cost is unknown
+    unreported: str = ""  # who left out the usage of a call
+
+
+@dataclass
+class Allowance:
+    """An ended turn's budget, which still binds the work that it left running."""
+
+    budget: pb.Budget
+    used: pb.Usage
 
 
 def total(*parts: pb.Usage) -> pb.Usage:
@@ -46,9 +64,30 @@ def passed(budget: pb.Budget, used: pb.Usage, *, or_reached: bool = False) -> st
     return ""
 
 
+def objection(budget: pb.Budget, used: pb.Usage, gaps: Gaps, *, or_reached: bool = False) -> str:
+    """Why work under this budget must stop, to follow "The turn's"; empty if it may go on."""
+    if bound := passed(budget, used, or_reached=or_reached):
+        return f"budget is spent: {bound}."
+    for name in ("max_cost_usd", "max_tokens"):
+        if gaps.unreported and budget.HasField(name):  # type: ignore[arg-type]
+            return (
+                f"{name} cannot be kept, since {gaps.unreported} reported no usage. "
+                "Bound the work by max_tool_calls or max_working_time instead."
+            )
+    if gaps.unpriced_model is not None and budget.HasField("max_cost_usd"):
+        return (
+            f"max_cost_usd cannot be kept, since the price of the model {gaps.unpriced_model!r} is "
+            "unknown. Add it under [prices] in the server's config file, or use max_tokens."
+        )
+    return ""
+
+
 class Meter:
+    """Counts the relay's calls. `add` and `settle` take the figures of an agent that has no endpoint."""
+
     def __init__(self, log: Log, prices: Prices, earlier: pb.Usage) -> None:
-        self.unpriced_model: str | None = None  # of a call in this turn whose cost is unknown
+        self.gaps = Gaps()
+        self.allowances: dict[str, Allowance] = {}  # by turn
         self.on_change: Callable[[], None] = lambda: None
         self._log = log
         self._prices = prices
@@ -73,7 +112,7 @@ class Meter:
 
     def begin_turn(self, turn_id: str) -> None:
         self._roll_over()
-        self._turn_id, self.unpriced_model = turn_id, None
+        self._turn_id, self.gaps = turn_id, Gaps()
 
     def end_turn(self) -> pb.Usage:
         self.set_working(False)
@@ -83,6 +122,11 @@ class Meter:
         self._turn_id = ""
         return used
 
+    def carry_over(self, turn: pb.Turn, still_working: Collection[str]) -> None:
+        """Keeps the budgets of the turn that has just ended, and of earlier ones whose work goes on."""
+        self.allowances = {key: each for key, each in self.allowances.items() if key in still_working}
+        self.allowances[turn.id] = Allowance(turn.budget, total(turn.usage))
+
     def set_working(self, working: bool) -> None:
         now = time.monotonic_ns()
         if self._working_since is not None:
@@ -90,8 +134,11 @@ class Meter:
             self._settled.working_time.FromNanoseconds(worked)
         self._working_since = now if working else None
 
-    def count_tool_call(self) -> None:
+    def count_tool_call(self, origin: str) -> None:
+        """`origin` is the turn that set the work going."""
         self._settled.tool_calls += 1
+        if allowance := self.allowances.get(origin):
+            allowance.used.tool_calls += 1
         self.on_change()
 
     def include(self, usage: pb.Usage) -> None:
@@ -99,8 +146,25 @@ class Meter:
         self._settled = total(self._settled, usage)
         self._publish()
 
+    def add_call(self, call: Call, endpoint: str) -> None:
+        if tokens := call.tokens:
+            used = pb.Usage(
+                input_tokens=tokens.input,
+                cached_input_tokens=tokens.cache_read,
+                output_tokens=tokens.output,
+                cost_usd=self._prices.cost(tokens, [call.model, call.answered_by]),
+            )
+            if not used.HasField("cost_usd"):
+                self.gaps.unpriced_model = call.model
+            self._charge_background(used)
+            self.include(used)
+        elif call.ending in (Ending.WHOLE, Ending.TRUNCATED):  # usage comes last, so a cut reply has none
+            self.gaps.unreported = f"the endpoint {endpoint}"
+
     def add(self, usage: pb.Usage, model: str) -> None:
-        self._provisional = total(self._provisional, self._priced(usage, model))
+        priced = self._priced(usage, model)
+        self._charge_background(priced)
+        self._provisional = total(self._provisional, priced)
         self._calls += 1
         self._publish()
 
@@ -121,6 +185,12 @@ class Meter:
         self._settled = total(self._settled, self._provisional)
         self._provisional, self._counted_earlier, self._calls = pb.Usage(), pb.Usage(), 0
 
+    def _charge_background(self, used: pb.Usage) -> None:
+        """A model call does not say whose work it is. During a turn it counts as that turn's."""
+        if not self._turn_id:
+            for allowance in self.allowances.values():
+                allowance.used = total(allowance.used, used)
+
     def _roll_over(self) -> None:
         self._earlier = self.session
         self._counted_earlier = total(self._counted_earlier, self._provisional)
@@ -128,11 +198,16 @@ class Meter:
 
     def _priced(self, usage: pb.Usage, model: str, calls: int = 1) -> pb.Usage:
         priced = total(usage)
-        if self._prices.configured(model) or not usage.HasField("cost_usd"):
-            counted = usage.HasField("input_tokens") or usage.HasField("output_tokens")
-            if counted and (cost := self._prices.cost(usage, model, calls)) is not None:
+        if usage.HasField("input_tokens") or usage.HasField("output_tokens"):
+            tokens = Tokens(
+                input=max(usage.input_tokens, 0),
+                output=max(usage.output_tokens, 0),
+                cache_read=max(usage.cached_input_tokens, 0),
+                cost_usd=usage.cost_usd if usage.HasField("cost_usd") else None,
+            )
+            if (cost := self._prices.cost(tokens, [model], calls)) is not None:
                 priced.cost_usd = cost
-        self.unpriced_model = None if priced.HasField("cost_usd") else model
+        self.gaps.unpriced_model = None if priced.HasField("cost_usd") else model
         return priced
 
     def _publish(self) -> None:

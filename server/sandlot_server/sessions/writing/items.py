@@ -30,10 +30,17 @@ class OpenItem:
     chars: int = 0  # appended so far, before masking
     held: str = ""  # waits for more, because a secret may begin with it
     denied: bool = False
+    origin: str = ""  # the turn that set its work going, which may have ended
+    awaits_reply: bool = False  # the agent has completed it, but the model's reply may still break off
+    cut: Status | None = None  # how it must end, as its reply did not finish
+
+    @property
+    def is_prose(self) -> bool:
+        return self.item.WhichOneof("kind") in ("agent_message", "reasoning")
 
 
 class Items:
-    def __init__(self, log: Log, on_tool_call: Callable[[], None]) -> None:
+    def __init__(self, log: Log, on_tool_call: Callable[[str], None]) -> None:
         self.turn_id = ""  # that new items belong to
         self.last_message: pb.Item | None = None  # the turn's latest from the agent itself
         self._log = log
@@ -43,7 +50,27 @@ class Items:
         # Appends are gathered and handled together, which is what makes a burst cheap.
         self._gathering: OpenItem | None = None
         self._gathered: list[str] = []
+        self._latest_turn = ""
+        self._replies = 0  # of the model, that the relay is passing on
+        self._cut: Status | None = None  # from the end of an unfinished reply until the next begins
+        self._overlapped = False  # another went on beside that one, so it is not sure whose an item is
         log.before_emit = self.flush
+
+    def reply_begins(self) -> None:
+        self._replies, self._cut = self._replies + 1, None
+
+    def reply_ends(self, status: Status) -> None:
+        """The relay tells of it before the agent does, so some of the reply's items may be yet to come."""
+        self._replies -= 1
+        if status != pb.Item.COMPLETED:
+            self._overlapped = self._replies > 0
+            self._cut = None if self._overlapped else status
+            for entry in self._open.values():
+                entry.cut = status if entry.is_prose else None
+        self._close_prose(lambda entry: entry.awaits_reply)
+
+    def origins(self) -> set[str]:
+        return {entry.origin for entry in self._open.values()}
 
     def get(self, key: str) -> OpenItem | None:
         return self._open.get(key)
@@ -71,6 +98,8 @@ class Items:
             if self._is_late(key):
                 return
             raise SpentKey("text for an item that cannot take it")
+        if entry.cut and not self._cut:
+            entry = self._carry_on(key, entry)
         if entry is not self._gathering:
             self.flush()
             self._gathering = entry
@@ -98,7 +127,11 @@ class Items:
             entry = self._start(key, given, parent_key)
         elif given is not None:
             self._absorb(entry, given)
-        self._close(key, given.status if given and given.status in _FINAL else pb.Item.COMPLETED, False)
+        status = given.status if given and given.status in _FINAL else pb.Item.COMPLETED
+        if status == pb.Item.COMPLETED and entry.is_prose and self._replies and not entry.cut:
+            entry.awaits_reply = True
+        else:
+            self._close(key, status, False)
 
     def with_descendants(self, keys: Collection[str]) -> set[OpenItem]:
         found: set[OpenItem] = set()
@@ -111,7 +144,7 @@ class Items:
         self, turn_id: str, stop_reason: pb.Turn.StopReason.ValueType, going_on: Collection[OpenItem] = ()
     ) -> None:
         """Completes the turn's open items, or marks them as going on without it."""
-        self.turn_id = ""
+        self.turn_id, self._latest_turn = "", turn_id
         for key, entry in reversed(list(self._open.items())):
             if entry.turn_id == turn_id and entry in going_on:
                 self.flush()
@@ -126,6 +159,7 @@ class Items:
         for key, entry in reversed(list(self._open.items())):
             self._close(key, status_when_cut(entry.item, stop_reason), True)
         self._spent.clear()
+        self._replies, self._cut = 0, None
 
     def current_step(self) -> str:
         calls = [entry.item.tool_call for entry in self._open.values() if entry.item.HasField("tool_call")]
@@ -140,17 +174,38 @@ class Items:
         if given.WhichOneof("kind") is None:
             raise SpentKey("an item of no kind")
         parent = self._open.get(parent_key)
+        self._close_prose(
+            lambda entry: entry.parent is parent and (entry.awaits_reply or bool(entry.cut and not self._cut))
+        )
         turn_id = parent.turn_id if parent else self.turn_id
         item = _content_of(given)
         item.id, item.turn_id, item.status = new_id("item"), turn_id, pb.Item.IN_PROGRESS
         item.parent_item_id = parent.item.id if parent else self._spent.get(parent_key, ("",))[0]
         self._log.emit(turn_id, item_started=item)
         entry = self._open[key] = OpenItem(item, turn_id, parent, takes_deltas(item))
+        entry.origin = parent.origin if parent else self.turn_id or self._latest_turn
+        entry.cut = self._cut if entry.is_prose else None
         if text := given.agent_message.text or given.reasoning.text:
             self.append(key, text)
         if item.HasField("tool_call"):
-            self._on_tool_call()
+            self._on_tool_call(entry.origin)
         return entry
+
+    def _carry_on(self, key: str, entry: OpenItem) -> OpenItem:
+        """Text for an item whose reply was cut. Some agents add a retry's text to the same item."""
+        if self._overlapped:  # then it was another's reply
+            entry.cut = None
+            return entry
+        self._close(key, pb.Item.COMPLETED, True)
+        del self._spent[key]
+        parent_key = next((name for name, each in self._open.items() if each is entry.parent), "")
+        fresh = self._start(key, _content_of(entry.item), parent_key)
+        fresh.chars = entry.chars
+        return fresh
+
+    def _close_prose(self, which: Callable[[OpenItem], bool]) -> None:
+        for key in [key for key, entry in self._open.items() if which(entry)]:
+            self._close(key, pb.Item.COMPLETED, True)
 
     def _absorb(self, entry: OpenItem, given: pb.Item) -> bool:
         """Takes in a newer version of the item. False if deltas say all that is new."""
@@ -177,6 +232,8 @@ class Items:
         self.flush()
         entry = self._open.pop(key)
         self._show(entry, self._log.masker.text(entry.held))
+        if entry.cut and status == pb.Item.COMPLETED:
+            status = entry.cut
         entry.item.status = pb.Item.DENIED if entry.denied else status
         item = self._log.emit(entry.turn_id, item_completed=entry.text.applied_to(entry.item)).item_completed
         if entry.turn_id and item.agent_message.text and not item.parent_item_id:

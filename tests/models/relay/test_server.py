@@ -1,5 +1,6 @@
 import contextlib
 import socket
+import tracemalloc
 
 import anyio
 import httpx
@@ -9,7 +10,9 @@ from yarl import URL
 
 from sandlot import v1 as pb
 from sandlot_server.models.endpoint import Endpoint
-from sandlot_server.models.relay import Relay, _proxy_for
+from sandlot_server.models.relay.calls import Call, Ending, Replying, Tokens, Waiting
+from sandlot_server.models.relay.server import Relay
+from sandlot_server.models.relay.upstream import _proxy_for
 from tests.support.sandboxes import until, web_server, workspaces_in
 
 pytestmark = pytest.mark.anyio
@@ -17,14 +20,28 @@ pytestmark = pytest.mark.anyio
 KEY = "the-real-key"
 
 
+class Heard(list):
+    admitting = True
+    hear = list.append
+
+    def admit(self):
+        return self.admitting
+
+
 @pytest.fixture
-async def relay(tmp_path):
+def heard():
+    return Heard()
+
+
+@pytest.fixture
+async def relay(tmp_path, heard):
     """Gives a client that has what an agent would be given."""
 
     @contextlib.asynccontextmanager
-    async def relay(base_url, api="anthropic-messages", header="x-api-key", environ=None, key=KEY):
+    async def relay(base_url, api="anthropic-messages", header="x-api-key", environ=None, key=KEY, **options):
+        endpoint = Endpoint("real", api, base_url, key, key_source="the variable MY_KEY")
         async with (
-            Relay(Endpoint("real", api, base_url, key), environ or {}) as relay,
+            Relay(endpoint, environ or {}, heard, options.pop("seconds", 120), **options) as relay,
             sandbox.expose(relay.serve) as port,
         ):
             inside = relay.seen_from_inside(port)
@@ -35,7 +52,7 @@ async def relay(tmp_path):
                 yield client
 
     async with workspaces_in(tmp_path) as workspaces:
-        sandbox = await workspaces.open((await workspaces.create(pb.Sandbox())).id)
+        sandbox = await workspaces.open((await workspaces.create(pb.Sandbox(provider="host"))).id)
         yield relay
 
 
@@ -99,7 +116,7 @@ async def test_another_sessions_placeholder_is_refused(relay):
     assert model.requests == []
 
 
-async def test_a_reply_streams_and_leaving_ends_the_call(relay):
+async def test_a_reply_streams_and_leaving_ends_the_call(relay, heard):
     ended = []
 
     async def answer(request):
@@ -118,9 +135,10 @@ async def test_a_reply_streams_and_leaving_ends_the_call(relay):
         ):
             assert await anext(chunks) == b"first"
         await until(lambda: ended)
+    assert [heard[0], heard[1].ending] == [Replying(aside=False), Ending.ABANDONED]
 
 
-async def test_a_reply_cut_short_does_not_look_whole(relay):
+async def test_a_reply_cut_short_does_not_look_whole(relay, heard):
     async def answer(request):
         response = web.StreamResponse()
         await response.prepare(request)
@@ -131,40 +149,118 @@ async def test_a_reply_cut_short_does_not_look_whole(relay):
     async with web_server(answer) as model, relay(model.url) as client:
         with pytest.raises(httpx.RemoteProtocolError):
             await client.post("/v1/messages")
+    assert (len(model.requests), heard[-1].ending, heard[-1].error.retryable) == (1, Ending.BROKEN, True)
 
 
-async def test_an_error_comes_back_without_the_key(relay):
+async def test_an_error_comes_back_without_the_key(relay, heard):
     async def answer(_):
         return web.Response(
-            status=429, text=f"{KEY} is over its limit", headers={"retry-after": "3", "x-key": KEY}
+            status=400, text=f"{KEY} is over its limit", headers={"request-id": "3", "x-key": KEY}
         )
 
     async with web_server(answer) as model, relay(model.url) as client:
         reply = await client.post("/v1/messages")
-    assert (reply.status_code, reply.headers["retry-after"], reply.text) == (
-        429,
+    assert (reply.status_code, reply.headers["request-id"], reply.text) == (
+        400,
         "3",
         "[key] is over its limit",
     )
-    assert KEY not in str(reply.headers)
+    assert KEY not in f"{reply.headers} {heard}"
 
 
-async def test_a_redirect_does_not_take_the_key_elsewhere(relay):
+async def test_a_redirect_does_not_take_the_key_elsewhere(relay, heard):
     async def answer(_):
         return web.Response(status=307, headers={"location": other.url})
 
     async with web_server() as other, web_server(answer) as model, relay(model.url) as client:
-        assert (await client.post("/v1/messages")).status_code == 502
+        assert (await client.post("/v1/messages")).is_error
     assert other.requests == []
+    assert "redirects" in heard[-1].error.message
 
 
-async def test_an_endpoint_that_is_down_is_named(relay):
+async def test_an_endpoint_that_never_took_a_connection_is_soon_given_up(relay, heard):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         async with relay(f"http://127.0.0.1:{closed.getsockname()[1]}") as client:
-            reply = await client.post("/v1/messages")
-    assert reply.status_code == 502
-    assert "real could not be reached" in reply.json()["error"]["message"]
+            await client.post("/v1/messages")
+    assert sum(each.seconds for each in heard[:-1]) < 2
+    assert "real could not be reached: Connection refused" in heard[-1].error.message
+
+
+async def test_one_that_has_answered_before_is_waited_for_until_the_session_stops(relay, heard):
+    heard.admit = lambda: sum(each.seconds for each in heard) < 1.6
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        async with relay(f"http://127.0.0.1:{closed.getsockname()[1]}", reached=True) as client:
+            assert (await client.post("/v1/messages")).status_code == 400
+    assert [each.attempt for each in heard] == [2, 3, 4]
+
+
+async def test_a_call_that_fails_before_its_first_byte_is_sent_again_whole(relay, heard):
+    async def answer(request):
+        if len(model.requests) == 1:
+            return web.Response(status=429, headers={"retry-after-ms": "600"})
+        if len(model.requests) == 2:
+            response = web.StreamResponse()
+            await response.prepare(request)
+            request.transport.close()
+            return response
+        return web.json_response({"stop_reason": "end_turn", "usage": {"input_tokens": 5}})
+
+    body = b'{"model": "m", "messages": "%s"}' % (b"x" * 1_000_000)
+    async with web_server(answer) as model, relay(model.url) as client:
+        assert (await client.post("/v1/messages", content=body)).json()["stop_reason"] == "end_turn"
+    assert [each.body for each in model.requests] == [body] * 3
+    assert [type(each) for each in heard] == [Waiting, Waiting, Replying, Call]
+    assert heard[0].seconds == 0.6
+    assert heard[-1] == Call("m", Ending.WHOLE, tokens=Tokens(input=5), status=200)
+
+
+async def test_an_outage_is_given_up_with_an_answer_that_no_agent_retries(relay, heard):
+    async def answer(_):
+        return web.Response(status=503, text="overloaded")
+
+    async with web_server(answer) as model, relay(model.url, seconds=0.1) as client:
+        reply = await client.post("/v1/messages")
+    assert (reply.status_code, "overloaded" in reply.text, len(model.requests)) == (400, False, 2)
+    assert (heard[-1].status, heard[-1].error.message) == (
+        503,
+        "The endpoint real answered HTTP 503: overloaded",
+    )
+
+
+async def test_a_call_that_the_session_does_not_admit_is_not_sent(relay, heard):
+    heard.admitting = False
+    async with web_server() as model, relay(model.url) as client:
+        assert (await client.post("/v1/messages")).status_code == 400
+    assert model.requests == heard == []
+
+
+async def test_a_call_with_no_tools_among_calls_with_tools_is_an_aside(relay, heard):
+    async with web_server() as model, relay(model.url) as client:
+        for tools in [], [{"name": "run"}], []:
+            await client.post("/v1/messages", json={"tools": tools})
+    assert [each.aside for each in heard if isinstance(each, Call)] == [False, False, True]
+
+
+async def test_a_long_reply_is_not_held_in_memory(relay, heard):
+    async def answer(request):
+        response = web.StreamResponse(headers={"content-type": "application/json"})
+        await response.prepare(request)
+        await response.write(b'{"content": [{"text": "')
+        for _ in range(500):
+            await response.write(b"a line\\n" * 8000)
+        await response.write(b'"}], "stop_reason": "max_tokens", "usage": {"output_tokens": 7}}')
+        return response
+
+    async with web_server(answer) as model, relay(model.url) as client:
+        tracemalloc.start()
+        async with client.stream("POST", "/v1/messages") as reply:
+            size = sum([len(chunk) async for chunk in reply.aiter_raw()])
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert peak < size / 5
+    assert (heard[-1].ending, heard[-1].tokens) == (Ending.TRUNCATED, Tokens(output=7))
 
 
 async def test_a_stand_in_for_a_key_is_not_cut_out_of_replies(relay):
