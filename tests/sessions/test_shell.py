@@ -76,7 +76,7 @@ def test_bash_does_nothing_that_split_missed(tmp_path):
 def test_words_lose_their_quotes_and_expansions_are_marked():
     line = split("""a 'b c' "d\\"e" f\\ g $h > out""")
     assert line.commands == [(Word("a"), Word("b c"), Word('d"e'), Word("f g"), Word("$h", known=False))]
-    assert (line.files, line.does_more) == (["out"], True)
+    assert (line.redirections, line.does_more) == ([(Word("out"), True)], True)
 
 
 def test_a_long_document_in_any_script_is_understood():

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
@@ -111,6 +111,29 @@ class Home:
     files: Files
 
 
+@dataclass(frozen=True)
+class Survey:
+    """Questions about absolute paths, which need not be in the workspace or exist."""
+
+    paths: Sequence[str] = ()
+    globs: Sequence[str] = ()  # to expand as a shell does
+    folders: Sequence[str] = ()  # to search, through links too
+    wanted: Sequence[str] = ()  # for the files that have a name which one of these matches, by fnmatch
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The answers to a Survey. A path is spelt as it was asked for, or as in `matches` or `inside`."""
+
+    # A path's names: as written, after each link on its way, its hard links, and last the real one.
+    names: dict[str, list[str]] = field(default_factory=dict)
+    folders: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    matches: dict[str, list[str]] = field(default_factory=dict)  # by glob
+    inside: dict[str, list[str]] = field(default_factory=dict)  # by folder: the wanted files
+    unsure: list[str] = field(default_factory=list)  # what could not be followed or listed to its end
+
+
 class Sandbox(Protocol):
     @property
     def workspace(self) -> str: ...
@@ -121,6 +144,9 @@ class Sandbox(Protocol):
 
     async def home(self, session_id: str) -> Home:
         """Made on first use."""
+
+    async def survey(self, survey: Survey) -> Findings:
+        """Where paths lead, for the permission policy. Takes a few seconds at most."""
 
     async def spawn(self, command: Command) -> Process:
         """Raises SandlotError if the program cannot be started; or, where that cannot be known, exits 127."""

@@ -14,10 +14,11 @@ from anyio.abc import ByteStream, SocketListener, SocketStream
 from sandlot import v1 as pb
 from sandlot_server.errors import FailedPrecondition, InvalidArgument, first_cause
 from sandlot_server.sandboxes import commands
-from sandlot_server.sandboxes.contract import Command, Home, Process, Site
+from sandlot_server.sandboxes.contract import Command, Findings, Home, Process, Site, Survey
 from sandlot_server.sandboxes.local import git_config
 from sandlot_server.sandboxes.local.files import LocalFiles
 from sandlot_server.sandboxes.local.paths import remove_folder
+from sandlot_server.sandboxes.local.survey import take_survey
 from sandlot_server.sandboxes.tasks import in_background
 
 log = structlog.get_logger()
@@ -69,6 +70,9 @@ class LocalSandbox(ABC):
             self._require_running()
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return Home(str(folder), LocalFiles(folder))
+
+    async def survey(self, survey: Survey) -> Findings:
+        return await anyio.to_thread.run_sync(take_survey, survey, self.workspace, abandon_on_cancel=True)
 
     async def spawn(self, command: Command) -> Process:
         await anyio.lowlevel.checkpoint_if_cancelled()

@@ -18,7 +18,7 @@ import anyio
 from anyio.abc import ByteReceiveStream, ByteSendStream, ByteStream
 
 from sandlot_server.errors import SandlotError, first_cause
-from sandlot_server.sandboxes.contract import Command, Files, Process, Site, TerminalSize
+from sandlot_server.sandboxes.contract import Command, Files, Findings, Process, Site, Survey, TerminalSize
 from sandlot_server.sandboxes.host import HostProvider, HostSandbox
 from sandlot_server.sandboxes.local.launcher import Launcher
 from sandlot_server.sandboxes.local.paths import remove_folder
@@ -75,6 +75,9 @@ class Helper:
                 raise anyio.BrokenResourceError
 
         await (await self._files(home)).write(path, whole(), mode=mode)
+
+    async def survey(self, _: Channel, **fields: Any) -> Findings:
+        return await self._sandbox.survey(Survey(**fields))
 
     async def spawn(self, channel: Channel, terminal: list[int] | None, **fields: Any) -> None:
         command = Command(**fields, terminal=TerminalSize(*terminal) if terminal else None)

@@ -12,7 +12,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from sandlot_server.errors import FailedPrecondition, first_cause
 from sandlot_server.sandboxes import commands
-from sandlot_server.sandboxes.contract import Command, Home, Process
+from sandlot_server.sandboxes.contract import Command, Findings, Home, Process, Survey
 from sandlot_server.sandboxes.remote import checkpoints
 from sandlot_server.sandboxes.remote.connection import Connection
 from sandlot_server.sandboxes.remote.files import RemoteFiles
@@ -58,6 +58,9 @@ class RemoteSandbox:
     async def home(self, session_id: str) -> Home:
         path = await (await self.connect()).call("home", str, session_id=session_id)
         return Home(path, RemoteFiles(self.connect, session_id))
+
+    async def survey(self, survey: Survey) -> Findings:
+        return await (await self.connect()).call("survey", Findings, **vars(survey))
 
     async def spawn(self, command: Command) -> Process:
         await anyio.lowlevel.checkpoint_if_cancelled()

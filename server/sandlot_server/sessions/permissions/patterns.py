@@ -1,7 +1,9 @@
 """The patterns of permission rules. Matching never backtracks, so no pattern can make it slow."""
 
 import functools
+import glob
 import posixpath
+import re
 import shlex
 
 
@@ -74,6 +76,29 @@ def matches_path(pattern: str, path: str, cwd: str) -> bool:
             return False
         at = found + len(run)
     return True
+
+
+def anchorings(pattern: str, cwd: str) -> list[tuple[str, str]]:
+    """The pattern as the path that it starts with, which may lead through links, and the rest of it.
+
+    If it has `**` before a name, a second entry is for where that stands for no folder: `.env` for `**/.env`.
+    """
+    whole = f"{pattern}**" if pattern.endswith("/") else pattern
+    found = []
+    for each in dict.fromkeys((whole, re.sub(r"(?<![^/])\*\*/", "", whole))):
+        names = each.split("/")
+        literal = next((at for at, name in enumerate(names) if "*" in name), len(names))
+        start = "/".join(names[:literal]) or ("/" if each.startswith("/") else ".")
+        found.append((absolute(start, cwd), "/".join(names[literal:]) or "."))
+    return found
+
+
+def loosely(start: str, rest: str) -> str:
+    """For fnmatch, whose `*` crosses folders: all that `rest` matches under `start`, and more."""
+    if rest == ".":
+        return glob.escape(start)
+    pieces = re.split(r"/?\*\*/?|\*", f"/{posixpath.normpath(rest)}")
+    return glob.escape(start.rstrip("/")) + "*".join(map(glob.escape, pieces))
 
 
 def _names(path: str) -> list[str]:

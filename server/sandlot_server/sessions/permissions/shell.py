@@ -46,7 +46,8 @@ UNKNOWN: Words = (Word("", known=False),)
 @dataclass
 class Line:
     commands: list[Words] = field(default_factory=list)
-    files: list[str] = field(default_factory=list)  # that it redirects to or from
+    piped: list[Words] = field(default_factory=list)  # those of the commands whose input is a pipe
+    redirections: list[tuple[Word, bool]] = field(default_factory=list)  # a file, and whether it is written
     does_more: bool = False  # than run its commands: it assigns, redirects, defines a function, ...
 
 
@@ -99,6 +100,8 @@ def _visit(node: "Node", source: bytes, line: Line) -> bool:
             words = tuple(map(_word, parts))
             if words:
                 line.commands.append(words)
+                if node.prev_sibling and node.prev_sibling.type in ("|", "|&"):
+                    line.piped.append(words)
             is_keyword = bool(parts and _KEYWORDS.fullmatch(_text(parts[0])))
             has_subshell = any(child.type == "subshell" for child in node.children)
             return _on_one_line(node, source) and not is_keyword and not has_subshell
@@ -145,7 +148,7 @@ def _visit_redirect(node: "Node", source: bytes, line: Line) -> bool:
         is_descriptor = operator in (">&", "<&") and re.fullmatch(r"[0-9]+|-", target.text)
         if not is_descriptor and target.text != "/dev/null":
             line.does_more = True
-            line.files += [target.text] if target.known else []
+            line.redirections.append((target, operator != "<"))
     # The grammar takes arguments that follow a redirection for further targets.
     return len(targets) == (0 if operator.endswith("-") else 1) and b"\n" not in (node.text or b"")
 

@@ -32,7 +32,8 @@ def wrapped_by(commands: list[Words]) -> Line:
                 return found
             line = split(inner) if isinstance(inner, str) else Line([inner])
             found.commands += line.commands
-            found.files += line.files
+            found.piped += line.piped
+            found.redirections += line.redirections
             pending += line.commands
     return found
 
