@@ -2,6 +2,9 @@ from dataclasses import dataclass, field
 
 from sandlot_server.config import Api
 
+# The time limit to give an agent for a model call. If it gave up, it would pay for the call twice.
+MODEL_CALL_SECONDS = 86_400
+
 
 @dataclass(frozen=True)
 class Endpoint:

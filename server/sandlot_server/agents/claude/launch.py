@@ -4,6 +4,7 @@ import json
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Launch, Setup
+from sandlot_server.models.endpoint import MODEL_CALL_SECONDS
 
 SYSTEM_PROMPT_FILE = ".claude/system-prompt.md"
 SHELL_PREAMBLE_FILE = ".claude/shell-preamble.sh"
@@ -41,7 +42,15 @@ _ENVIRONMENT = {
     "CLAUDE_CODE_ENABLE_TASKS": "0",
 }
 
-# It retries even a bad key, and its default of ten takes three minutes.
+_PATIENCE = {
+    "API_TIMEOUT_MS": str(MODEL_CALL_SECONDS * 1000),
+    "API_FORCE_IDLE_TIMEOUT": "0",
+    "CLAUDE_STREAM_FIRST_BYTE_TIMEOUT_MS": str(MODEL_CALL_SECONDS * 1000),
+    "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(MODEL_CALL_SECONDS * 1000),
+    "CLAUDE_BYTE_STREAM_IDLE_TIMEOUT_MS": str(MODEL_CALL_SECONDS * 1000),
+}
+
+# Behind the relay these serve a reply that breaks off. With a login, the default of ten takes three minutes.
 _RETRIES = "CLAUDE_CODE_MAX_RETRIES"
 _DEFAULT_RETRIES = "3"
 
@@ -73,6 +82,7 @@ def launch(setup: Setup) -> Launch:
     }
     files = {}
     if endpoint:
+        env |= _PATIENCE
         env["ANTHROPIC_BASE_URL"] = endpoint.base_url
         env["ANTHROPIC_API_KEY"] = endpoint.api_key
         env["CLAUDE_ENV_FILE"] = f"{setup.home}/{SHELL_PREAMBLE_FILE}"

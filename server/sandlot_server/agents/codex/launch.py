@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import MCP_CALL_SECONDS, OWN_MCP_SERVER, Json, Launch, Setup
+from sandlot_server.models.endpoint import MODEL_CALL_SECONDS
 
 KEY_VARIABLE = "SANDLOT_MODEL_KEY"
 # Codex gives an MCP server hardly any of its own variables, and a sandbox's way out is a proxy.
@@ -52,7 +53,8 @@ base_url = {_toml(endpoint.base_url)}
 env_key = "{KEY_VARIABLE}"
 wire_api = "responses"
 request_max_retries = 0
-stream_max_retries = 3
+stream_max_retries = 3  # for a reply that breaks off
+stream_idle_timeout_ms = {MODEL_CALL_SECONDS * 1000}
 """
     return Launch([*setup.command, "app-server"], env, {".codex/config.toml": config})
 

@@ -15,6 +15,7 @@ from sandlot_server.agents.gemini.compaction import open_watching_chat
 from sandlot_server.agents.gemini.mcp_failures import LOG_FILE, open_watching_log
 from sandlot_server.agents.json_lines import open_json_lines
 from sandlot_server.models.defaults import DEFAULT_MODELS
+from sandlot_server.models.endpoint import MODEL_CALL_SECONDS
 
 # Chats are filed under a name for the workspace. A fixed one lets them move to another workspace.
 _PROJECT = "workspace"
@@ -60,6 +61,8 @@ def launch(setup: Setup) -> Launch:
     env |= _preloading(setup)
     if session.trust_workspace:
         env["GEMINI_CLI_TRUST_WORKSPACE"] = "true"
+    if setup.endpoint:
+        env["GEMINI_API_HEADERS_TIMEOUT_MS"] = str(MODEL_CALL_SECONDS * 1000)  # the body gets as long
     files = {
         **{path: source.read_text(encoding="utf-8") for path, source in _PRELOADS.items()},
         ".gemini/settings.json": json.dumps(_settings(setup)),

@@ -17,7 +17,7 @@ from sandlot_server.agents.opencode.catalogue import catalogue_of
 from sandlot_server.config import Api
 from sandlot_server.errors import InvalidArgument
 from sandlot_server.models.defaults import DEFAULT_MODELS, NO_REASONING, effort_for
-from sandlot_server.models.endpoint import Endpoint
+from sandlot_server.models.endpoint import MODEL_CALL_SECONDS, Endpoint
 
 DATABASE = ".local/share/opencode/opencode.db"
 COMMAND_PREFIX = ":; "  # a command that does nothing; see plugin.js
@@ -171,7 +171,12 @@ def _provider(endpoint: Endpoint, model: str, effort: str) -> Json:
         entry["variants"] = {PLAIN_EFFORT: _effort_options(endpoint.api, effort)}
     return {
         "npm": provider.package,
-        "options": {"baseURL": endpoint.base_url.rstrip("/") + provider.path, "apiKey": endpoint.api_key},
+        "options": {
+            "baseURL": endpoint.base_url.rstrip("/") + provider.path,
+            "apiKey": endpoint.api_key,
+            "headerTimeout": MODEL_CALL_SECONDS * 1000,
+            "chunkTimeout": MODEL_CALL_SECONDS * 1000,
+        },
         "models": {model: entry},
     }
 

@@ -12,6 +12,7 @@ from sandlot_server.agents.contract import MCP_CALL_SECONDS, Json, Launch, Setup
 from sandlot_server.agents.pi.tools import TODO_TOOL
 from sandlot_server.config import Api
 from sandlot_server.models.defaults import DEFAULT_MODELS, NO_REASONING, effort_for
+from sandlot_server.models.endpoint import MODEL_CALL_SECONDS
 
 AGENT_FOLDER = ".pi/agent"
 SESSIONS = f"{AGENT_FOLDER}/sessions"
@@ -20,6 +21,7 @@ UNLISTED = "sandlot"  # the provider of a model that is not in Pi's catalog
 
 _EXTENSION = f"{AGENT_FOLDER}/sandlot.mjs"
 _SYSTEM_PROMPT = f"{AGENT_FOLDER}/APPEND_SYSTEM.md"
+_PATIENCE = {"httpIdleTimeoutMs": MODEL_CALL_SECONDS * 1000}
 _SETTINGS = {
     "cacheWarming": "off",  # it calls the model between turns
     "enableInstallTelemetry": False,
@@ -71,7 +73,7 @@ def launch(setup: Setup) -> Launch:
     }
     home_files = {
         _EXTENSION: files(__package__).joinpath("extension.mjs").read_text(encoding="utf-8"),
-        f"{AGENT_FOLDER}/settings.json": json.dumps(_SETTINGS),
+        f"{AGENT_FOLDER}/settings.json": json.dumps(_SETTINGS | (_PATIENCE if setup.endpoint else {})),
         _SYSTEM_PROMPT: session.system_prompt,
     }
     return Launch(argv, env, home_files)

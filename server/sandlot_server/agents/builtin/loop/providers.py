@@ -6,11 +6,12 @@ from pydantic_ai.models import Model
 
 from sandlot_server.agents.builtin.protocol import Start
 from sandlot_server.models.defaults import NO_REASONING
+from sandlot_server.models.endpoint import MODEL_CALL_SECONDS
 
 
 def model_for(start: Start) -> Model:
-    """The SDKs' own retries are off, since nobody would see them."""
-    settings: dict[str, Any] = {}
+    """The SDKs' own retries are off, since the relay makes them."""
+    settings: dict[str, Any] = {"timeout": MODEL_CALL_SECONDS}
     options: dict[str, Any] = {"settings": settings}
     if start.effort == NO_REASONING:
         settings["openai_reasoning_effort"] = NO_REASONING
