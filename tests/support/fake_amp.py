@@ -1,7 +1,7 @@
 """Stands in for Amp, which runs no turn without an account. Run it as `python -P fake_amp.py`.
 
 It prints the messages that Amp documents, takes its replies from the scripted model's engine, and really runs
-the permission delegate, the commands and the MCP servers. The names of the tools are Amp's; the shape of
+the permission delegate, the commands and MCP calls. The names of the tools are Amp's; the shape of
 their results is a guess. Threads are kept in HOME.
 """
 
@@ -48,24 +48,18 @@ def call_mcp(server, method, params):
         "capabilities": {},
         "clientInfo": {"name": "amp", "version": "0"},
     }
-    messages = [
-        json.dumps({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello}).encode(),
-        json.dumps({"jsonrpc": "2.0", "id": 2, "method": method, "params": params}).encode(),
-    ]
-    if "url" in server:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        for message in messages:
-            with direct.open(
-                urllib.request.Request(server["url"], message, expand(server["headers"]))
-            ) as got:
-                reply = got.read()
-    else:
-        argv, env = [server["command"], *server["args"]], os.environ | expand(server["env"])
-        done = subprocess.run(
-            argv, input=b"\n".join(messages) + b"\n", env=env, capture_output=True, check=True
-        )
-        reply = done.stdout.splitlines()[-1]
-    return json.loads(reply)["result"]
+    headers = expand(server["headers"])
+    headers |= {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for message in (
+        {"id": 1, "method": "initialize", "params": hello},
+        {"method": "notifications/initialized"},
+        {"id": 2, "method": method, "params": params},
+    ):
+        body = json.dumps({"jsonrpc": "2.0", **message}).encode()
+        with direct.open(urllib.request.Request(server["url"], body, headers)) as got:
+            headers["Mcp-Session-Id"], reply = got.headers["Mcp-Session-Id"], got.read()
+    return json.loads(reply.rpartition(b"data: ")[2])["result"]
 
 
 class Amp:
@@ -83,7 +77,7 @@ class Amp:
     def connect(self, name):
         try:
             tools = call_mcp(self.settings["amp.mcpServers"][name], "tools/list", {})["tools"]
-        except (OSError, IndexError, subprocess.CalledProcessError):
+        except OSError:
             return "failed"
         self.tools += [model.Tool(f"mcp__{name}__{tool['name']}") for tool in tools]
         return "connected"

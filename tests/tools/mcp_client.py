@@ -20,6 +20,11 @@ def message(method, params, id=1):
     return {"jsonrpc": "2.0", "method": method, "params": params} | ({"id": id} if id else {})
 
 
+def result_of(response):
+    *_, last = (line for line in response.text.splitlines() if line.startswith("data: "))
+    return json.loads(last.removeprefix("data: "))["result"]
+
+
 class Agent:
     """Calls tools during a turn that hangs. Given the `server`, it leaves the turn to someone else."""
 
@@ -43,13 +48,15 @@ class Agent:
         }  # no TLS, so no roots to load
         return httpx.post(self.url, json=body, headers=self.headers, **options)
 
+    def request(self, method, **params):
+        return result_of(self.post(message(method, params, next(self.ids))))
+
     def call(self, arguments, name="double", id=None):
         """A future of the result's text, and whether it is an error."""
         body = message("tools/call", {"name": name, "arguments": arguments}, id or next(self.ids))
 
         def work():
-            *_, last = (line for line in self.post(body).text.splitlines() if line.startswith("data: "))
-            result = json.loads(last.removeprefix("data: "))["result"]
+            result = result_of(self.post(body))
             return result["content"][0]["text"], result["isError"]
 
         return ThreadPoolExecutor(1).submit(work)

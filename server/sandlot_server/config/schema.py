@@ -67,6 +67,7 @@ class Limits(Section, frozen=True):
     max_archive_bytes: Count = 4096 * MIB
     idle_seconds: Positive = 600
     start_seconds: Positive = 120
+    mcp_start_seconds: Positive = 30
     stall_seconds: Positive = 900
     model_retry_seconds: Annotated[float, Meta(ge=0, le=3600)] = 120
     cancel_seconds: Positive = 5

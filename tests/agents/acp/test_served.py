@@ -7,6 +7,7 @@ import pytest
 
 from sandlot import v1 as pb
 from tests.conformance.agents.test_inputs import PNG
+from tests.support.awkward_mcp import stdio
 from tests.support.driver import select
 from tests.support.server import SUPPORT
 
@@ -36,11 +37,10 @@ def test_a_turn_with_reasoning_to_dos_and_a_permission(server, agent):
 def test_settings_reach_the_agent_and_its_memory_outlives_the_change(server, agent):
     session = server.session(agent)
     session.ask("SAY first")
-    servers = [{"name": "near", "command": ["a", "b"]}, {"name": "far", "url": "http://127.0.0.1:1"}]
-    session.update(model="large", mcp_servers=servers)
+    session.update(model="large", mcp_servers=[stdio("near")])
     settings = json.loads(session.ask("SETTINGS", attachments=[{"data": PNG}]))
     assert (settings["model"], settings["images"]) == ("large", ["image/png"])
-    assert [each.get("url") or each["args"] for each in settings["mcp_servers"]] == [["b"], servers[1]["url"]]
+    assert [each["name"] for each in settings["mcp_servers"]] == ["near"]
     assert session.ask("RECALL") == "SAY first\nSETTINGS"
     models = server.stub.ListModels(pb.ListModelsRequest(agent_id=agent)).models
     assert [model.id for model in models] == ["small", "large"]

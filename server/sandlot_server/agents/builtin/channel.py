@@ -4,23 +4,21 @@ import dataclasses
 import posixpath
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any
 
 import anyio
 import msgspec
 from anyio.abc import TaskGroup
 
 from sandlot_server.agents.contract import Channel, Garbage, Json, Spawner
-from sandlot_server.agents.json_lines import JsonLines, LineReader
+from sandlot_server.agents.json_lines import JsonLines
 from sandlot_server.agents.mapping import workspace_path
 from sandlot_server.errors import InvalidArgument, NotFound, PermissionDenied, SandlotError, first_cause
 from sandlot_server.models.streams import HUNG_UP
-from sandlot_server.sandboxes.contract import Files, Process
+from sandlot_server.sandboxes.contract import Files
 from sandlot_server.sandboxes.one_shot import run_command
 
 # Models write for bash, which not every image has.
 _SHELL = 'exec 2>&1; command -v bash >/dev/null && exec bash -c "$0"; exec sh -c "$0"'
-_STDERR_TAIL_BYTES = 500
 
 
 @asynccontextmanager
@@ -38,7 +36,6 @@ class _Channel:
         self._tasks = tasks
         self._sending = anyio.Lock(fast_acquire=True)
         self._work: dict[str, anyio.CancelScope] = {}
-        self._piped: dict[str, Process] = {}
 
     async def send(self, message: Json) -> None:
         async with self._sending:
@@ -97,40 +94,6 @@ class _Channel:
     async def _op_write(self, path: str, data: str) -> None:
         files, inside = self._locate(path)
         await files.write(inside, msgspec.convert(data, bytes))
-
-    async def _op_pipe(self, name: str, argv: list[str], env: dict[str, str]) -> str:
-        """Runs a program that speaks JSON lines. Returns, once it has ended, how it did."""
-        command = self._spawner.command
-        process = await self._spawner.sandbox.spawn(
-            dataclasses.replace(command, argv=argv, env={**command.env, **env})
-        )
-        self._piped[name], reader, stderr = process, LineReader(self._spawner.max_line_bytes), bytearray()
-
-        async def read_stderr() -> None:
-            async for data in process.stderr:
-                stderr[:] = (stderr + data)[-_STDERR_TAIL_BYTES:]
-
-        try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(read_stderr)
-                await self.send({"type": "piped", "name": name, "message": None})  # it has started
-                async for data in process.stdout:
-                    for message in reader.feed(data):
-                        if not isinstance(message, Garbage):
-                            await self.send({"type": "piped", "name": name, "message": message})
-                with anyio.move_on_after(1):
-                    await process.wait()
-                await process.kill()
-            return f"it exited with code {await process.wait()}. {stderr.decode(errors='replace')}".strip()
-        finally:
-            del self._piped[name]
-            with anyio.CancelScope(shield=True):
-                await process.aclose()
-
-    async def _op_feed(self, name: str, message: Any) -> None:
-        if process := self._piped.get(name):
-            with suppress(*HUNG_UP):  # its end is reported by `pipe`
-                await process.stdin.send(msgspec.json.encode(message) + b"\n")
 
     def _locate(self, path: str) -> tuple[Files, str]:
         sandbox, home = self._spawner.sandbox, self._spawner.home

@@ -1,6 +1,6 @@
 """What the server and the loop say to each other: JSON objects with a `type`, one a line.
 
-To the loop: start, prompt, steer, interrupt, reply (to anything with an `id`), piped.
+To the loop: start, prompt, steer, interrupt, reply (to anything with an `id`).
 From the loop to the translator: ready, forget, item, delta, permit, ask, usage, notice, finish.
 From the loop to the channel: sandbox (an `op` of channel.py), abandon.
 """
@@ -16,8 +16,6 @@ SKILLS = ".builtin/skills"
 
 class McpServer(Struct):
     name: str
-    command: list[str]
-    env: dict[str, str]
     url: str
     headers: dict[str, str]
 

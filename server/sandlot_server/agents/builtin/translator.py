@@ -1,7 +1,5 @@
 """The loop speaks in the API's own messages, so this does little more than pass them on."""
 
-from urllib.parse import urlsplit
-
 import msgspec
 from google.protobuf.json_format import ParseDict
 
@@ -11,7 +9,6 @@ from sandlot_server.agents.builtin.protocol import SKILLS, McpServer, Start
 from sandlot_server.agents.contract import Answers, Json, Output, Prompt, Setup, Translator
 from sandlot_server.config.schema import LoopConfig
 from sandlot_server.models.defaults import DEFAULT_MODELS, effort_for
-from sandlot_server.sandboxes.hosts import HostPattern
 
 _INSTRUCTIONS = """\
 You are a coding agent. Do what the user asks with your tools, and then say briefly what you did.
@@ -33,15 +30,7 @@ class BuiltinTranslator(Translator):
 
     def start(self) -> None:
         setup, session = self._setup, self._setup.session
-        servers = []
-        for each in session.mcp_servers:
-            if each.command or _may_reach(session.sandbox, each.url):
-                servers.append(
-                    McpServer(each.name, list(each.command), dict(each.env), each.url, dict(each.headers))
-                )
-            else:
-                message = f"The MCP server {each.name} is not reached: the sandbox's network rule forbids it."
-                self._out.notice(pb.Notice.MCP_SERVER_FAILED, message)
+        servers = [McpServer(each.name, each.url, dict(each.headers)) for each in session.mcp_servers]
         start = Start(
             api=self._endpoint.api,
             base_url=self._endpoint.base_url,
@@ -112,15 +101,6 @@ class BuiltinTranslator(Translator):
         else:
             error = ParseDict(message["error"], pb.TurnError()) if message["error"] else None
             self._out.finish(message["stop_reason"], error)
-
-
-def _may_reach(sandbox: pb.Sandbox, url: str) -> bool:
-    """The loop is outside the sandbox, and keeps to its network rule all the same."""
-    if sandbox.network != pb.Sandbox.ALLOW_LIST:
-        return sandbox.network == pb.Sandbox.OPEN
-    parts = urlsplit(url)
-    port = parts.port or (443 if parts.scheme == "https" else 80)
-    return any(HostPattern.parse(host).allows(parts.hostname or "", port) for host in sandbox.allowed_hosts)
 
 
 def _instructions(setup: Setup) -> str:

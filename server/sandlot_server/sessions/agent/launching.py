@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Adapter, Feature, Launch, Setup
@@ -17,6 +17,7 @@ from sandlot_server.sessions.permissions.requests import Requests
 from sandlot_server.sessions.repository.loading import Loaded, load
 from sandlot_server.sessions.services import Services
 from sandlot_server.sessions.state import SessionState
+from sandlot_server.sessions.tools.declaration import mistake_in_values
 from sandlot_server.sessions.tools.offer import offer_tools
 
 SECRET_REFERENCE = re.compile(r"\$\{(\w+)\}")
@@ -72,12 +73,22 @@ async def prepare(
     # The sandbox of an agent that is outside needs no way to the model: to it, that agent is only commands.
     place = await services.workspaces.outside() if adapter.outside else sandbox
     has_login = endpoint is None and not adapter.outside
+    api = endpoint.api if endpoint else ""
+
+    def command_with(more: Mapping[str, str]) -> Command:
+        return Command(
+            (), {**env, **more}, session.cwd, session.id, () if adapter.outside else program.mounts
+        )
+
     async with (
         services.workspaces.access(session.sandbox_id, state.announce, has_login=has_login) as access,
         relayed(state, endpoint, place, calls) as endpoint,
-        offer_tools(state, requests, place) as own_servers,
+        offer_tools(
+            state, requests, list(session.mcp_servers), api, sandbox, command_with(access.env), place
+        ) as servers,
     ):
-        session.mcp_servers.extend(own_servers)
+        session.ClearField("mcp_servers")
+        session.mcp_servers.extend(servers)
         conversation = state.note.conversation
         resume_token = conversation.resume_token if conversation.begun else ""
         setup = Setup(
@@ -93,11 +104,10 @@ async def prepare(
         for path, text in launch.files.items():
             await home.files.write(path, text.encode(), mode=0o700 if text.startswith("#!") else 0o600)
         if adapter.outside:
-            command = Command((), {**env, **access.env}, session.cwd, session.id)
+            command = command_with(access.env)
             own_command = Command(launch.argv, {**launch.env, **program.env})
         else:
-            env |= {**launch.env, **access.env}
-            command = own_command = Command(launch.argv, env, session.cwd, session.id, program.mounts)
+            command = own_command = replace(command_with({**launch.env, **access.env}), argv=launch.argv)
         yield Prepared(setup, launch, sandbox, home, command, place, own_command, loaded)
 
 
@@ -132,6 +142,8 @@ def with_secrets(session: pb.Session, secrets: Mapping[str, str]) -> pb.Session:
                     raise InvalidArgument(
                         "BAD_SETTING", f"{cause} Add that to the session's `secrets`."
                     ) from None
+        if mistake := mistake_in_values(server):
+            raise InvalidArgument("BAD_SETTING", f"mcp_servers[{number}] {mistake}")
     return filled
 
 

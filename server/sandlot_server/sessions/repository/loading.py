@@ -16,6 +16,7 @@ from sandlot import v1 as pb
 from sandlot_server.agents.contract import Adapter, Repository
 from sandlot_server.errors import FailedPrecondition
 from sandlot_server.sandboxes.contract import Sandbox
+from sandlot_server.sessions.permissions.gathering import denied_paths
 from sandlot_server.sessions.repository.instructions import DENIED, OUTSIDE, Instructions
 from sandlot_server.sessions.repository.tree import Disk, Remote, Tree
 from sandlot_server.sessions.state import SessionState
@@ -36,7 +37,7 @@ async def load(state: SessionState, sandbox: Sandbox) -> Loaded:
     is_local = (await workspaces.provider(record.provider)).local_workspace
 
     def denied(paths: Sequence[str]) -> set[str]:
-        return set()
+        return anyio.from_thread.run(denied_paths, session, sandbox, paths)
 
     def work() -> Loaded:
         if is_local:

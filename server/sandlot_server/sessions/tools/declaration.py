@@ -2,17 +2,21 @@
 
 import json
 import re
+from urllib.parse import urlsplit
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import OWN_MCP_SERVER, Adapter, Feature
 from sandlot_server.errors import InvalidArgument
 from sandlot_server.sessions.features import require
+from sandlot_server.sessions.tools import schemas
 from sandlot_server.sessions.turns import structured_output
 
 DELEGATE = "delegate"
 MAX_TOOLS = 128
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")  # what every agent and provider leaves as it is
 _MAX_NAME_LENGTH = 48  # providers take 64, with the server's name in front
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_NOT_IN_A_HEADER = re.compile(r"[\0-\x08\n-\x1f\x7f]|\A[ \t]|[ \t]\Z")
 _DEFAULT_TIMEOUT_SECONDS = 300
 _MAX_TIMEOUT_SECONDS = 86_400
 _NO_ARGUMENTS = '{"type": "object", "properties": {}, "additionalProperties": false}'
@@ -59,3 +63,42 @@ def settle_tools(adapter: Adapter, session: pb.Session) -> None:
         else:
             continue
         raise InvalidArgument("BAD_SETTING", f"tools[{number}] {mistake}")
+
+
+def check_against_api(session: pb.Session, api: str) -> None:
+    """Refuses tools for which the provider would refuse every call of the model."""
+    count, room = len(own_tool_names(session)), schemas.room_for_tools(api)
+    if room is not None and count > room:
+        raise InvalidArgument(
+            "BAD_SETTING",
+            f"The session has {count} tools, and the {api} API has room for {room} beside the agent's own. "
+            "Remove some, or use another endpoint.",
+        )
+    for number, tool in enumerate(session.tools):
+        if why := schemas.refusal(api, schemas.adapt("", json.loads(tool.input_schema_json))[1]):
+            raise InvalidArgument("BAD_SETTING", f"tools[{number}] {why}. Rename it.")
+
+
+def mistake_in_values(server: pb.McpServer) -> str:
+    """What could not reach the server as it is. The values may hold secrets, so none is quoted."""
+    if any("\0" in text for text in (*server.command, *server.env, *server.env.values())):
+        return "has a NUL character in its command or env, which no program can be given. Remove it."
+    if any(not name or "=" in name for name in server.env):
+        return "has a variable whose name is empty or holds '='. Rename it."
+    for name, value in server.headers.items():
+        if not _HEADER_NAME.fullmatch(name):
+            return f"has the header {name[:100]!r}, which is no name that HTTP allows. Rename it."
+        if _NOT_IN_A_HEADER.search(value):
+            return (
+                f"has a line break, a control character or outer spaces in the header {name[:100]}, which "
+                "HTTP cannot carry. Remove them, from the secret too if it refers to one."
+            )
+    try:
+        is_whole = not server.url or bool((url := urlsplit(server.url)).hostname and url.port != 0)
+    except ValueError:
+        is_whole = False
+    return (
+        ""
+        if is_whole and server.url.isprintable()
+        else "has a url that is not valid. Check its host and port."
+    )

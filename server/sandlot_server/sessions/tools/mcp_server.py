@@ -8,7 +8,8 @@ import itertools
 import json
 import logging
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -19,15 +20,18 @@ from aiohttp import web
 from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteStream
 from mcp.server.context import ServerRequestContext
-from mcp.server.lowlevel import Server
+from mcp.server.lowlevel import NotificationOptions, Server
+from mcp.server.models import InitializationOptions
+from mcp.server.session import ServerSession
 from mcp.server.stdio import stdio_server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
 from sandlot import v1 as pb
-from sandlot_server.agents.contract import OWN_MCP_SERVER, Json
+from sandlot_server.agents.contract import Json
 from sandlot_server.errors import first_cause
 from sandlot_server.models.streams import HUNG_UP, serve_http
 from sandlot_server.sandboxes.tasks import in_background
+from sandlot_server.sessions.tools import schemas
 
 MAX_MESSAGE_BYTES = 4 << 20
 _MAX_CLIENTS = 64
@@ -45,19 +49,36 @@ for name in ("mcp", "sse_starlette"):  # an agent that hangs up, or sends nonsen
     logging.getLogger(name).addHandler(logging.NullHandler())
 
 
+def described(tool: pb.Tool) -> types.Tool:
+    description, schema = schemas.adapt(tool.description, json.loads(tool.input_schema_json))
+    return types.Tool(name=tool.name, description=description, input_schema=schema)
+
+
+def text_result(text: str, is_error: bool = False) -> types.CallToolResult:
+    return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error)
+
+
+class _Server(Server):
+    def create_initialization_options(self, *_: Any, **__: Any) -> InitializationOptions:
+        return super().create_initialization_options(NotificationOptions(tools_changed=True))
+
+
 class McpServer:
     def __init__(
-        self, tools: Sequence[pb.Tool], call: Callable[[str, Json], Awaitable[tuple[str, bool]]]
+        self,
+        name: str,
+        call: Callable[[str, Json], Awaitable[types.CallToolResult]],
+        instructions: str | None = None,
     ) -> None:
-        self._tools = [
-            types.Tool(
-                name=tool.name, description=tool.description, input_schema=json.loads(tool.input_schema_json)
-            )
-            for tool in tools
-        ]
+        self.name = name
+        self.tools: list[types.Tool] = []
         self._call = call
         self._secret = secrets.token_hex(24)  # keeps out whatever else can reach the port
-        self._server = Server(OWN_MCP_SERVER, on_list_tools=self._list_tools, on_call_tool=self._call_tool)
+        self._listers: deque[ServerSession] = deque(maxlen=_MAX_CLIENTS)
+        self._server = _Server(
+            name, instructions=instructions, on_list_tools=self._list_tools, on_call_tool=self._call_tool
+        )
+        self.add_method = self._server.add_request_handler
         self._sessions = StreamableHTTPSessionManager(
             self._server, session_idle_timeout=None, max_sessions=_MAX_CLIENTS
         )
@@ -75,9 +96,17 @@ class McpServer:
             with anyio.CancelScope(shield=True):
                 await self._http.shutdown(0.01)
 
+    async def offer(self, tools: list[types.Tool]) -> None:
+        """Replaces its tools, and tells the clients that have listed them."""
+        listers, self.tools = list(self._listers), tools
+        self._listers.clear()
+        for session in listers:
+            with suppress(*HUNG_UP), anyio.move_on_after(1):
+                await session.send_tool_list_changed()
+
     def seen_at(self, port: int) -> pb.McpServer:
         return pb.McpServer(
-            name=OWN_MCP_SERVER,
+            name=self.name,
             url=f"http://127.0.0.1:{port}/mcp",
             headers={"Authorization": f"Bearer {self._secret}"},
             command=["/usr/bin/env", "bash", "-c", _BRIDGE, str(port)],
@@ -96,8 +125,9 @@ class McpServer:
                 async with stdio_server(lines, lines) as (incoming, outgoing):
                     await self._server.run(incoming, outgoing, self._server.create_initialization_options())
 
-    async def _list_tools(self, *_: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=self._tools)
+    async def _list_tools(self, context: ServerRequestContext[Any], _: object) -> types.ListToolsResult:
+        self._listers.append(context.session)
+        return types.ListToolsResult(tools=self.tools)
 
     async def _call_tool(
         self, context: ServerRequestContext[Any], params: types.CallToolRequestParams
@@ -109,8 +139,7 @@ class McpServer:
                     await context.session.report_progress(step)
 
         async with in_background(show_progress):
-            text, is_error = await self._call(params.name, params.arguments or {})
-        return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error)
+            return await self._call(params.name, params.arguments or {})
 
     async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
         given = request.headers.get("authorization", "").encode(errors="replace")

@@ -1,23 +1,29 @@
-"""Gives one run of an agent the session's own tools, and turns each call into a request."""
+"""Gives one run of an agent its MCP servers and the session's own tools, whose calls become requests."""
 
 import importlib
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
 
 from sandlot import v1 as pb
-from sandlot_server.agents.contract import Adapter, Feature, Json
-from sandlot_server.sandboxes.contract import Sandbox
+from sandlot_server.agents.contract import OWN_MCP_SERVER, Adapter, Feature, Json
+from sandlot_server.sandboxes.contract import Command, Sandbox
 from sandlot_server.sessions.delegation.tool import delegate_tool
 from sandlot_server.sessions.ids import new_id
 from sandlot_server.sessions.permissions.requests import Requests
 from sandlot_server.sessions.state import SessionState
 from sandlot_server.sessions.tools.declaration import DELEGATE, full_name, own_tool_names
 from sandlot_server.sessions.turns import structured_output
+
+if TYPE_CHECKING:
+    from mcp_types import CallToolResult
+
+    from sandlot_server.sessions.tools.mcp_server import McpServer
 
 Handler = Callable[[Json], Awaitable[tuple[str, bool]]]
 
@@ -29,15 +35,56 @@ class Result(NamedTuple):
 
 @asynccontextmanager
 async def offer_tools(
-    state: SessionState, requests: Requests, place: Sandbox
+    state: SessionState,
+    requests: Requests,
+    servers: Sequence[pb.McpServer],
+    api: str,
+    sandbox: Sandbox,
+    command: Command,
+    place: Sandbox,
 ) -> AsyncIterator[list[pb.McpServer]]:
-    """The MCP servers to add to the session's. `place` is where the agent's process runs."""
-    if not own_tool_names(state.session):
+    """The MCP servers to give the agent: a stand-in for each of `servers`, and one with the session's tools.
+
+    `servers` start in `sandbox`, with the variables of `command`. `place` is where the agent's process runs.
+    """
+    if not (servers or own_tool_names(state.session)):
         yield []
         return
     # The MCP package takes a second to load, in which other sessions should go on.
-    await anyio.to_thread.run_sync(importlib.import_module, f"{__package__}.mcp_server")
-    from sandlot_server.sessions.tools.mcp_server import McpServer
+    await anyio.to_thread.run_sync(importlib.import_module, f"{__package__}.gateway")
+    from sandlot_server.sessions.tools.gateway import Gateway
+    from sandlot_server.sessions.tools.transports import Surroundings
+
+    def report(message: str) -> None:
+        state.announce(pb.Notice(kind=pb.Notice.MCP_SERVER_FAILED, message=message))
+
+    services = state.services
+    record = await services.workspaces.get(state.session.sandbox_id)
+    surroundings = Surroundings(
+        sandbox,
+        record,
+        await services.workspaces.provider(record.provider),
+        command,
+        services.limits.max_line_bytes,
+        ssl.create_default_context,
+        lambda text: state.log.masker.text(text),
+    )
+    own = [await _own_server(state, requests)] if own_tool_names(state.session) else []
+    gateway = Gateway(api, len(own_tool_names(state.session)), report)
+    async with (
+        gateway.connected(servers, surroundings, services.limits.mcp_start_seconds) as stand_ins,
+        AsyncExitStack() as stack,
+    ):
+        offered = []
+        for server in (*stand_ins, *own):
+            await stack.enter_async_context(server.running())
+            port = await stack.enter_async_context(place.expose(server.serve))
+            offered.append(_as_it_can_use(state.adapter, server.seen_at(port)))
+        yield offered
+
+
+async def _own_server(state: SessionState, requests: Requests) -> "McpServer":
+    from sandlot_server.sessions.tools.mcp_server import McpServer, described, text_result
 
     tools: dict[str, tuple[pb.Tool, Handler]] = {
         tool.name: (tool, partial(_ask_caller, state, requests, tool)) for tool in state.session.tools
@@ -45,14 +92,14 @@ async def offer_tools(
     if state.session.HasField("delegation") and state.delegate:
         tools[DELEGATE] = delegate_tool(state.session.delegation, state.services.profiles), state.delegate
 
-    async def call(name: str, arguments: Json) -> Result:
+    async def call(name: str, arguments: Json) -> "CallToolResult":
         if name not in tools:
-            return Result(f"There is no tool {name[:100]!r}.", True)
-        return await _checked(requests, *tools[name], arguments)
+            return text_result(f"There is no tool {name[:100]!r}.", True)
+        return text_result(*await _checked(requests, *tools[name], arguments))
 
-    server = McpServer([tool for tool, _ in tools.values()], call)
-    async with server.running(), place.expose(server.serve) as port:
-        yield [_as_it_can_use(state.adapter, server.seen_at(port))]
+    server = McpServer(OWN_MCP_SERVER, call)
+    await server.offer([described(tool) for tool, _ in tools.values()])
+    return server
 
 
 def _as_it_can_use(adapter: Adapter, server: pb.McpServer) -> pb.McpServer:

@@ -23,7 +23,6 @@ class Refused(Exception):
 class Link:
     def __init__(self) -> None:
         self.commands: asyncio.Queue[Json] = asyncio.Queue()
-        self.pipes: dict[str, asyncio.Queue[Json | None]] = {}
         self._numbers = itertools.count(1)
         self._replies: dict[str, asyncio.Future[Json]] = {}
         self._output = os.fdopen(os.dup(1), "wb")
@@ -91,9 +90,7 @@ class Link:
             os._exit(0)  # the server is gone; from a thread, this works even if a plug-in blocks
 
     def _dispatch(self, message: Json) -> None:
-        if message["type"] == "piped":
-            self.pipes[message["name"]].put_nowait(message["message"])
-        elif message["type"] != "reply":
+        if message["type"] != "reply":
             self.commands.put_nowait(message)
         elif (reply := self._replies.get(message["id"])) and not reply.done():
             reply.set_result(message)
