@@ -38,6 +38,11 @@ class AgentConfig(Section, frozen=True):
     env: dict[str, str] = field(default_factory=dict)
     use_login: bool = False  # sessions with no endpoint use the login of the server's user
     state_paths: tuple[str, ...] = ()  # under HOME: where it keeps conversations, so that they can be forked
+    mounts: tuple[Path, ...] | None = None  # what it must be able to read; found from `command` if unset
+    mode: str = ""  # the ACP mode to select; if unset, one in which it asks
+    api: Api | None = None  # lets a session name an endpoint, which reaches an ACP agent through `env`
+    # How long an ACP agent must have been quiet before it gets another prompt.
+    late_output_seconds: Annotated[float, Meta(ge=0, le=10)] = 0.1
     loop: LoopConfig | None = None
 
 
