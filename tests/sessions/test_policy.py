@@ -9,7 +9,8 @@ from sandlot import v1 as pb
 from sandlot_server.agents.contract import Adapter
 from sandlot_server.errors import InvalidArgument
 from sandlot_server.sessions.permissions import patterns
-from sandlot_server.sessions.permissions.policy import ALLOW, ASK, DENY, Verdict, decide, grant_keys, validate
+from sandlot_server.sessions.permissions.policy import ALLOW, ASK, DENY, Verdict, decide, grant_keys
+from sandlot_server.sessions.permissions.validation import validate_policy
 
 CWD = "/home/me/project"
 COMMAND, EDIT, READ, MCP = pb.ToolCall.COMMAND, pb.ToolCall.EDIT, pb.ToolCall.READ, pb.ToolCall.MCP
@@ -311,16 +312,16 @@ ADAPTER = Adapter("a", "Some Agent", None, None, frozenset(), asks_about=frozens
 )
 def test_bad_rules_are_refused_by_their_place(rule, cause):
     with pytest.raises(InvalidArgument, match=rf"rules\[1\].*{re.escape(cause)}"):
-        validate(policy(ASK, deny(command="echo 'a|b'"), rule), ADAPTER)
+        validate_policy(policy(ASK, deny(command="echo 'a|b'"), rule), ADAPTER)
 
 
 def test_only_restricting_rules_need_an_agent_that_asks():
     silent = dataclasses.replace(ADAPTER, asks_about=frozenset())
-    validate(policy(ALLOW, allow(category=READ)), silent)
+    validate_policy(policy(ALLOW, allow(category=READ)), silent)
     for rule in deny(path="a"), deny(tool="a"), deny(command="a"):
-        validate(policy(ALLOW, rule), ADAPTER)
+        validate_policy(policy(ALLOW, rule), ADAPTER)
         with pytest.raises(InvalidArgument, match="would never apply"):
-            validate(policy(ALLOW, rule), silent)
+            validate_policy(policy(ALLOW, rule), silent)
 
 
 @pytest.mark.parametrize(
@@ -328,4 +329,4 @@ def test_only_restricting_rules_need_an_agent_that_asks():
 )
 def test_bad_policies_are_refused(fields):
     with pytest.raises(InvalidArgument, match=f"permission_policy.{next(iter(fields))}"):
-        validate(pb.PermissionPolicy(**fields), ADAPTER)
+        validate_policy(pb.PermissionPolicy(**fields), ADAPTER)

@@ -46,6 +46,7 @@ class LiveSession:
             try:
                 tasks.start_soon(self.state.log.write_forever)
                 tasks.start_soon(self.agent.requests.expire_forever)
+                tasks.start_soon(self.agent.requests.examiner.work_forever)
                 await self._serve(tasks)
             finally:
                 self.closed = True

@@ -1,6 +1,7 @@
 """The core's side of `agents.contract.Output`: what a translator says, applied under the session's rules."""
 
 from collections.abc import Callable, Collection, Sequence
+from weakref import WeakSet
 
 import msgspec
 
@@ -8,6 +9,7 @@ from sandlot import v1 as pb
 from sandlot_server.agents.contract import Json, Translator
 from sandlot_server.sessions.agent.model_calls import ModelCalls, outcome_after
 from sandlot_server.sessions.permissions.requests import ALLOWING, Requests
+from sandlot_server.sessions.permissions.unasked import check_unasked
 from sandlot_server.sessions.state import COMPLETED, Outcome, SessionState
 from sandlot_server.sessions.turns import usage as metering
 from sandlot_server.sessions.writing.items import OpenItem
@@ -33,6 +35,7 @@ class AgentOutput:
         self._send = send
         self._tell = tell
         self._stop = stop
+        self._asked_about = WeakSet[OpenItem]()
 
     def send(self, message: Json) -> None:
         self._send(message)
@@ -61,11 +64,17 @@ class AgentOutput:
         self._items.append(key, text)
 
     def complete_item(self, key: str, item: pb.Item | None = None, parent: str = "") -> None:
-        if self._requests.pending and (entry := self._items.get(key)):
+        entry, is_late = self._items.get(key), self._items.is_spent(key)
+        if entry and self._requests.is_waiting:
             self._requests.cancel(lambda pending: pending.item is entry, reply=True)
         if item and self._state.running and self._state.running.stop and _was_cut_short(item):
             item = pb.Item(tool_call=item.tool_call, status=pb.Item.CANCELLED)
+        if item and entry and (correction := self._requests.corrections.get(entry)):
+            item = _corrected(item, *correction)
         self._items.complete(key, item, parent)
+        ended = item if item and item.HasField("tool_call") else entry and entry.item
+        if ended and ended.HasField("tool_call") and entry not in self._asked_about and not is_late:
+            check_unasked(self._state, self._requests.examiner, ended, lambda: self._stop(None))
 
     def ask_permission(self, key: str, item_key: str, call: pb.ToolCall) -> None:
         if self._items.is_spent(item_key):  # the agent must get an answer all the same
@@ -73,7 +82,9 @@ class AgentOutput:
         item = self._items.get(item_key) or self._items.put(item_key, pb.Item(tool_call=call))
         if item is None:
             self._tell(lambda translator: translator.resolve(key, False, "The turn is over."))
-        elif (allowance := self._state.meter.allowances.get(item.origin)) and (
+            return
+        self._asked_about.add(item)
+        if (allowance := self._state.meter.allowances.get(item.origin)) and (
             bound := metering.passed(allowance.budget, allowance.used)
         ):
             self._deny_in_background(key, item, f"The budget of turn {item.origin} is spent: {bound}.")
@@ -158,6 +169,16 @@ class AgentOutput:
             self._tell(lambda translator: translator.resolve(key, allowed, message))
 
         return reply
+
+
+def _corrected(item: pb.Item, stated: list[pb.FileChange], shown: list[pb.FileChange]) -> pb.Item:
+    """An agent that was wrong about a file in its request may say the same again at the end."""
+    if list(item.tool_call.file_changes) != stated:
+        return item
+    corrected = pb.Item(tool_call=item.tool_call, status=item.status)
+    del corrected.tool_call.file_changes[:]
+    corrected.tool_call.file_changes.extend(shown)
+    return corrected
 
 
 def _was_cut_short(item: pb.Item) -> bool:

@@ -57,7 +57,10 @@ class AgentSlot:
     async def wait_for_people(self, running: RunningTurn) -> None:
         """A turn does not end over an open request, such as that of a sub-agent that goes on working."""
         pending = self.requests.pending
-        while not running.stop and any(each.resource.turn_id == running.turn.id for each in pending.values()):
+        while not running.stop and (
+            self.requests.examiner.is_busy  # it may yet find that a call should have asked
+            or any(each.resource.turn_id == running.turn.id for each in pending.values())
+        ):
             if self.process and self.process.stopping:
                 await self.stop()
             else:

@@ -15,7 +15,7 @@ from sandlot_server.errors import FailedPrecondition, InvalidArgument, SandlotEr
 from sandlot_server.sessions.agent.launching import with_secrets
 from sandlot_server.sessions.delegation import rights
 from sandlot_server.sessions.features import require
-from sandlot_server.sessions.permissions import policy
+from sandlot_server.sessions.permissions.validation import validate_policy
 from sandlot_server.sessions.services import Services
 from sandlot_server.sessions.strategy import choices
 from sandlot_server.sessions.strategy.validation import settle_check, settle_retry_policy
@@ -74,7 +74,7 @@ def settle_session(
     _check_skills(session)
     check_budget(adapter, session.budget)
     for each in (session.permission_policy, *session.inherited_policies):
-        policy.validate(each, adapter)
+        validate_policy(each, adapter)
     with suppress(*() if need_keys else (FailedPrecondition,)):
         _settle_endpoint(services, adapter, session, secrets)
     if session.HasField("check"):

@@ -42,7 +42,7 @@ class Bond:
                 copy.child_session_id = copy.child_session_id or self._child.state.session.id
                 if not isinstance(copy, pb.ToolRequest):
                     copy.item_id = self._item_id
-                ours.relay(copy, partial(self._pass_answer_down, request_id))
+                ours.relay(copy, pending.grant_keys, partial(self._pass_answer_down, request_id))
                 self._relayed[copy.id] = pending
 
     def pass_policy_down(self) -> None:

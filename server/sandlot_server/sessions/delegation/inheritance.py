@@ -5,8 +5,8 @@ from contextlib import suppress
 from sandlot import v1 as pb
 from sandlot_server.errors import NotFound, SandlotError
 from sandlot_server.sessions.delegation.rights import inherit_policy
-from sandlot_server.sessions.permissions import policy
 from sandlot_server.sessions.permissions.requests import Requests
+from sandlot_server.sessions.permissions.validation import validate_policy
 from sandlot_server.sessions.services import Services
 from sandlot_server.sessions.state import SessionState, failure
 
@@ -38,6 +38,6 @@ async def as_of_now(services: Services, session_id: str) -> pb.Session:
 def _stop_if_not_enforceable(state: SessionState) -> None:
     try:
         for each in state.session.inherited_policies:
-            policy.validate(each, state.adapter)
+            validate_policy(each, state.adapter)
     except SandlotError as error:
         state.stop_turn(failure(pb.TurnError.LIMIT, f"The parent's policy changed. {error.message}"))

@@ -15,7 +15,6 @@ from sandlot_server.sessions.permissions import patterns, shell
 from sandlot_server.sessions.permissions.command_files import Kinds, Use
 from sandlot_server.sessions.permissions.shell_wrappers import without_options, wrapped_by
 from sandlot_server.sessions.permissions.uses import is_command, paths_of, uses_of
-from sandlot_server.sessions.permissions.validation import validate as validate
 
 _MAX_PATH_LENGTH = 4096
 _MAX_PATH_DEPTH = 64

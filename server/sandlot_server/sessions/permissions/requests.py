@@ -1,16 +1,24 @@
 """Permission requests, questions and tool requests. Each closes exactly once; only a decision allows."""
 
 import math
+import posixpath
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import anyio
 
 from sandlot import v1 as pb
+from sandlot_server.agents.mapping import workspace_path
 from sandlot_server.errors import InvalidArgument
 from sandlot_server.sessions.ids import new_id
-from sandlot_server.sessions.permissions import policy
+from sandlot_server.sessions.permissions.decision import Judgement, judge
+from sandlot_server.sessions.permissions.examiner import Examiner
+from sandlot_server.sessions.permissions.gathering import needs_facts
+from sandlot_server.sessions.permissions.policy import NO_FACTS, Facts
+from sandlot_server.sessions.permissions.uses import arguments_of, is_command, paths_of
 from sandlot_server.sessions.state import CANCELLED, SessionState
 from sandlot_server.sessions.tools.declaration import is_own_tool
 from sandlot_server.sessions.writing.items import OpenItem
@@ -45,29 +53,72 @@ SORTS = {
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class Pending:
     resource: Resource
     key: str  # the adapter's
     item: OpenItem | None
     reply: Callable[[Any], None]  # gets the resource once it is closed
     expires: float = math.inf
+    facts: Facts = NO_FACTS  # for a tool call
+    grant_keys: frozenset[str] = frozenset()
 
 
 class Requests:
     def __init__(self, state: SessionState, on_change: Callable[[], None]) -> None:
         self.pending: dict[str, Pending] = {}
+        self.examiner = Examiner(state)
+        # By item: the changes that the agent stated in its request, and those that were shown instead.
+        self.corrections = WeakKeyDictionary[OpenItem, tuple[list[pb.FileChange], list[pb.FileChange]]]()
+        self._unopened: list[Pending] = []  # their files are being examined, and they are in no event yet
+        self._approved = WeakKeyDictionary[
+            OpenItem, pb.ToolCall
+        ]()  # calls of own tools that have yet to arrive
         self._state = state
         self._on_change = on_change
 
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.pending or self._unopened)
+
     def ask_permission(
-        self, key: str, item: OpenItem, call: pb.ToolCall, reply: Callable[[Request], None]
+        self, key: str, item: OpenItem | None, call: pb.ToolCall, reply: Callable[[Request], None]
     ) -> None:
-        title = call.title or call.command.line or call.name
-        request = Request(title=title, tool_call=call, turn_id=item.turn_id, item_id=item.item.id)
-        if not self._is_stopping(item.turn_id):
-            request.MergeFrom(self._decide(call))
-        self._open(Pending(request, key, item, reply))
+        request = Request(title=call.title or call.command.line or call.name, tool_call=call)
+        request.turn_id, request.item_id = (
+            (item.turn_id, item.item.id) if item else (self._state.items.turn_id, "")
+        )
+        pending = Pending(request, key, item, reply)
+        if self._is_stopping(request.turn_id):
+            self._open(pending)
+        elif self._unopened or needs_facts(self._state.session, call):
+            self._unopened.append(pending)
+            self.examiner.add(partial(self._examine, pending, request))
+        else:
+            self._open_judged(pending, request)
+
+    async def refusal_of_own_call(self, call: pb.ToolCall) -> str:
+        """Why a call of one of the session's own tools must not run; empty if it may.
+
+        The agent's commands can reach those tools too, so an approval counts once, for the call it showed.
+        """
+        answer = self._judge(call, await self.examiner.facts(call)).answer
+        if not answer.decision:
+            for item, shown in list(self._approved.items()):
+                is_open = item.item.status in (pb.Item.IN_PROGRESS, pb.Item.DETACHED)
+                same_input = not shown.input_json or arguments_of(shown) == arguments_of(call)
+                if is_open and shown.name == call.name and same_input:
+                    del self._approved[item]
+                    return ""
+            key, closed = new_id("mcp"), list[Request]()
+            self.ask_permission(key, None, call, closed.append)
+            try:
+                await self._state.changed.until(lambda: all(each.key != key for each in self._all()))
+            finally:
+                self.cancel(lambda pending: pending.key == key, reply=False)
+            await self._state.log.committed()
+            answer = closed[0] if closed else Request(message="The call was cancelled.")
+        return "" if answer.decision in ALLOWING else answer.message or "The user did not allow this."
 
     def propose_plan(self, key: str, item_id: str, plan: str, reply: Callable[[Request], None]) -> None:
         request = Request(
@@ -99,16 +150,17 @@ class Requests:
             return
         answer = Request(decision=decision, decider=Request.CALLER, decided_by=caller, message=message)
         self._close(pending, answer, Request.RESOLVED)
-        self._take_effect(request)
+        self._take_effect(request, pending.grant_keys)
         self._on_change()
 
-    def relay(self, copy: Resource, reply: Callable[[Any], None]) -> None:
+    def relay(self, copy: Resource, grant_keys: frozenset[str], reply: Callable[[Any], None]) -> None:
         """Opens a copy of a child session's request. It gets an id of its own."""
         timeout = max(0, copy.expire_time.ToNanoseconds() - copy.create_time.ToNanoseconds())
         copy.turn_id = self._state.turn_id
+        pending = Pending(copy, f"child/{copy.id}", None, reply, grant_keys=grant_keys)
         if isinstance(copy, Request):
-            copy.MergeFrom(self._reconsidered(copy))
-        self._open(Pending(copy, f"child/{copy.id}", None, reply), timeout)
+            copy.MergeFrom(self._granted(pending))
+        self._open(pending, timeout)
 
     def close_like(self, request_id: str, other: Resource, *, with_effects: bool = False) -> None:
         """Closes a request as its twin in a parent or a child was closed."""
@@ -118,7 +170,7 @@ class Requests:
             }
             self._close(pending, type(other)(**answer), other.state)
             if with_effects and isinstance(pending.resource, Request):
-                self._take_effect(pending.resource)
+                self._take_effect(pending.resource, pending.grant_keys)
             self._on_change()
 
     def answer(self, question_id: str, answers: Sequence[pb.Question.Answer], caller: str) -> None:
@@ -139,23 +191,31 @@ class Requests:
             self._close(pending, answer, pb.ToolRequest.ANSWERED)
             self._on_change()
 
-    def forbids(self, call: pb.ToolCall) -> bool:
-        return self._decide(call).decision == Request.DENY
-
     def reconsider(self) -> None:
         """Applies a new grant or policy to the requests that wait."""
         for pending in list(self.pending.values()):
             request = pending.resource
-            if isinstance(request, Request) and (verdict := self._reconsidered(request)).decision:
-                self._close(pending, verdict, Request.RESOLVED)
+            if not isinstance(request, Request) or not request.HasField("tool_call"):
+                continue
+            if request.child_session_id:  # a child applies this session's policy itself, with its own
+                self._close_if_decided(pending, self._granted(pending))
+                continue
+            answer = self._judge(request.tool_call, pending.facts).answer
+            # Old facts are enough to deny, but not to allow.
+            if answer.decision == Request.DENY or not needs_facts(self._state.session, request.tool_call):
+                self._close_if_decided(pending, answer)
+            else:
+                self.examiner.add(partial(self._examine_again, pending, request))
         self._on_change()
 
     def cancel(self, which: Callable[[Pending], bool], *, reply: bool) -> None:
         """With `reply`, the agent is told no."""
-        if chosen := [pending for pending in self.pending.values() if which(pending)]:
+        if chosen := [pending for pending in self._all() if which(pending)]:
             for pending in chosen:
                 if not reply:
                     pending.reply = lambda _: None
+                if pending in self._unopened:
+                    self._open(pending)
                 self._close(pending, None, type(pending.resource).CANCELLED)
             self._on_change()
 
@@ -174,57 +234,69 @@ class Requests:
                 min((each.expires for each in self.pending.values()), default=math.inf)
             )
 
-    def _take_effect(self, request: Request) -> None:
+    def _take_effect(self, request: Request, grant_keys: frozenset[str]) -> None:
         if request.HasField("plan") and request.decision in ALLOWING:
             if not request.child_session_id:
                 self._state.session.mode = pb.Session.DEFAULT
                 self._state.publish()
         elif request.decision == Request.ALLOW_FOR_SESSION:
-            self._state.note.grants |= self._grants_for(request.tool_call)
+            self._state.note.grants |= grant_keys
             self._state.save_note()
             self.reconsider()
         elif request.decision == Request.DENY_AND_CANCEL and request.turn_id == self._state.turn_id:
             self._state.stop_turn(CANCELLED)
 
-    def _reconsidered(self, request: Request) -> Request:
-        if not request.HasField("tool_call"):
-            return Request()
-        # A child applies this session's policy itself, together with its own.
-        return (self._granted if request.child_session_id else self._decide)(request.tool_call)
+    def _all(self) -> list[Pending]:
+        return [*self.pending.values(), *self._unopened]
 
-    def _decide(self, call: pb.ToolCall) -> Request:
-        """The fields of a decision; none if a person must make it."""
-        session = self._state.session
-        policies = {"": session.permission_policy}
-        policies |= {f"inherited_policies[{at}].": each for at, each in enumerate(session.inherited_policies)}
-        verdicts = {owner: policy.decide(each, call, session.cwd) for owner, each in policies.items()}
-        if is_own_tool(session, call):
-            verdicts = {owner: each for owner, each in verdicts.items() if each.rule is not None}
-            if not verdicts:
-                return Request(decision=Request.ALLOW_ONCE, decider=Request.OWN_TOOL)
-        owner, verdict = max(verdicts.items(), key=lambda pair: policy.STRICTNESS[pair[1].action])
-        decider = Request.DEFAULT_ACTION if verdict.rule is None else Request.RULE
-        rule = "" if verdict.rule is None else f"{owner}rules[{verdict.rule}]"
-        if verdict.action == pb.PermissionPolicy.DENY:
-            message = "The session's permission policy does not allow this."
-            return Request(decision=Request.DENY, decider=decider, decided_by=rule, message=message)
-        if session.mode == pb.Session.PLAN:
-            if call.category == pb.ToolCall.EDIT:
-                message = "Nothing may be edited in plan mode. Propose a plan instead."
-                return Request(decision=Request.DENY, decider=Request.PLAN_MODE, message=message)
-            if call.category == pb.ToolCall.COMMAND and not rule:
-                return Request()  # a command can edit too, so it takes a rule or a person
-        if verdict.action == pb.PermissionPolicy.ALLOW:
-            return Request(decision=Request.ALLOW_ONCE, decider=decider, decided_by=rule)
-        return self._granted(call)
+    async def _examine(self, pending: Pending, request: Request) -> None:
+        call, cwd = request.tool_call, self._state.session.cwd
+        stated = changes = list(call.file_changes)
+        if pending in self._unopened and call.category == pb.ToolCall.EDIT:
+            changes = await self.examiner.changes(call)
+        if pending in self._unopened:
+            pending.facts = await self.examiner.facts(call)
+        if pending not in self._unopened:  # it was cancelled meanwhile
+            return
+        # The request of an edit that the policy denies must not show what the file holds.
+        if changes != stated and self._judge(call, pending.facts).answer.decision != Request.DENY:
+            if pending.item:
+                self.corrections[pending.item] = stated, changes
+            del call.file_changes[:]
+            call.file_changes.extend(changes)
+        for path in [] if is_command(call) else paths_of(call):
+            real = pending.facts.names(posixpath.join(cwd, path))[-1].encode(errors="replace").decode()
+            if (real := workspace_path(real, pending.facts.names(cwd)[-1])) != workspace_path(path, cwd):
+                request.title += f" ({path} leads to {real})"
+        self._open_judged(pending, request)
 
-    def _granted(self, call: pb.ToolCall) -> Request:
-        if self._state.note.grants and self._grants_for(call) <= self._state.note.grants:
+    async def _examine_again(self, pending: Pending, request: Request) -> None:
+        if request.id in self.pending:
+            pending.facts = await self.examiner.facts(request.tool_call)
+            self._close_if_decided(pending, self._judge(request.tool_call, pending.facts).answer)
+            self._on_change()
+
+    def _open_judged(self, pending: Pending, request: Request) -> None:
+        if pending.item:  # which may have been detached from its turn by now
+            request.turn_id = pending.item.turn_id
+        if not self._is_stopping(request.turn_id):
+            judgement = self._judge(request.tool_call, pending.facts)
+            pending.grant_keys = judgement.grant_keys
+            request.MergeFrom(judgement.answer)
+            request.title += f" ({judgement.warning})" if judgement.warning else ""
+        self._open(pending)
+
+    def _judge(self, call: pb.ToolCall, facts: Facts) -> Judgement:
+        return judge(self._state.session, self._state.note.grants, call, facts)
+
+    def _granted(self, pending: Pending) -> Request:
+        if pending.grant_keys and pending.grant_keys <= self._state.note.grants:
             return Request(decision=Request.ALLOW_ONCE, decider=Request.GRANT)
         return Request()
 
-    def _grants_for(self, call: pb.ToolCall) -> frozenset[str]:
-        return policy.grant_keys(call, self._state.session.cwd)
+    def _close_if_decided(self, pending: Pending, answer: Request) -> None:
+        if answer.decision:
+            self._close(pending, answer, Request.RESOLVED)
 
     def _is_stopping(self, turn_id: str) -> bool:
         running = self._state.running
@@ -232,6 +304,8 @@ class Requests:
 
     def _open(self, pending: Pending, timeout: int = 0) -> None:
         resource, sort = pending.resource, SORTS[type(pending.resource)]
+        if pending in self._unopened:
+            self._unopened.remove(pending)
         resource.create_time.GetCurrentTime()
         timeout = timeout or self._state.session.permission_policy.timeout.ToNanoseconds()
         decided = isinstance(resource, Request) and bool(resource.decision)
@@ -257,6 +331,9 @@ class Requests:
         self._state.log.emit(resource.turn_id, **{SORTS[type(resource)].closed: resource})
         if isinstance(resource, Request) and pending.item and resource.decision:
             pending.item.denied = resource.decision not in ALLOWING
+            by_person = resource.decider == Request.CALLER
+            if by_person and not pending.item.denied and is_own_tool(self._state.session, resource.tool_call):
+                self._approved[pending.item] = resource.tool_call
         pending.reply(resource)
 
 

@@ -17,7 +17,7 @@ _ALL_CATEGORIES = frozenset(filter(None, pb.ToolCall.Category.values()))
 _FILE_CATEGORIES = frozenset({pb.ToolCall.EDIT, pb.ToolCall.READ})
 
 
-def validate(policy: pb.PermissionPolicy, adapter: Adapter) -> None:
+def validate_policy(policy: pb.PermissionPolicy, adapter: Adapter) -> None:
     if policy.default_action and policy.default_action not in _ACTIONS:
         raise _malformed("default_action must be ASK, ALLOW or DENY.")
     if policy.HasField("timeout") and policy.timeout.ToNanoseconds() <= 0:

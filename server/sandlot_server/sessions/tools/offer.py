@@ -109,13 +109,14 @@ def _as_it_can_use(adapter: Adapter, server: pb.McpServer) -> pb.McpServer:
 
 
 async def _checked(requests: Requests, tool: pb.Tool, run: Handler, arguments: Json) -> Result:
-    # The agent's own commands can reach the server too, and those calls ask nobody.
-    if requests.forbids(pb.ToolCall(name=full_name(tool.name), category=pb.ToolCall.MCP)):
-        return Result("The session's permission policy does not allow this.", True)
     if mistake := await anyio.to_thread.run_sync(
         structured_output.mistake_in, arguments, tool.input_schema_json
     ):
         return Result(f"The arguments do not meet the tool's schema: {mistake}", True)
+    input_json = json.dumps(arguments, ensure_ascii=False)
+    call = pb.ToolCall(name=full_name(tool.name), category=pb.ToolCall.MCP, input_json=input_json)
+    if refusal := await requests.refusal_of_own_call(call):
+        return Result(refusal, True)
     return Result(*await run(arguments))
 
 
