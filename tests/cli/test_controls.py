@@ -72,3 +72,12 @@ def test_a_session_is_forked_moved_and_swapped(sandlot, server):
     sandlot("sessions update moved --agent fake")
     assert "Assistant: one" in sandlot("run --session moved ECHO")
     assert "## Agent\n\none" in sandlot("sessions export branch --format markdown")
+
+
+def test_compaction(sandlot, server):
+    session = server.session("amp")
+    session.ask("SAY A long story.")
+    assert "stays as it was" in sandlot(f"sessions compact {session.id}", "FAIL 429", code=1)
+    assert sandlot(f"sessions compact {session.id}", "SAY In short.") == "In short.\n"
+    memory = session.ask("RECALL")
+    assert "In short." in memory and "A long story." not in memory

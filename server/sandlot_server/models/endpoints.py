@@ -81,11 +81,12 @@ class Endpoints:
     async def __aexit__(self, *_: object) -> None:
         await self._servers.aclose()
 
-    def check(self, name: str, apis: Sequence[Api], secrets: Mapping[str, str]) -> None:
-        """Raises what `resolve` would, and starts nothing."""
-        self._api(name, apis)
+    def check(self, name: str, apis: Sequence[Api], secrets: Mapping[str, str]) -> Api:
+        """Raises what `resolve` would, and starts nothing. Returns the API that it would choose."""
+        api = self._api(name, apis)
         self._key(name, secrets)
         self._url(name)
+        return api
 
     async def resolve(self, name: str, apis: Sequence[Api], secrets: Mapping[str, str]) -> Endpoint:
         """`apis` are the agent's, best first."""

@@ -28,6 +28,13 @@ test("the same id runs nothing twice, and other content is refused", async () =>
   await assert.rejects(session.run("SAY other", { id: "t" }), sandlot.AlreadyExists);
 });
 
+test("a compaction is a turn, whose output is the summary", async () => {
+  const session = await create();
+  await (await session.run("SAY long")).result();
+  const turn = await (await session.compact("SAY short")).result();
+  assert.deepEqual([turn.compact, turn.outputText], [true, "short"]);
+});
+
 test("errors are typed over both transports", async () => {
   const web = connectWeb({ address: process.env.HTTP_URL, token: process.env.SANDLOT_TOKEN });
   for (const each of [client, web]) {

@@ -33,8 +33,11 @@ class FollowUps:
         """What to say next within this turn, or how it ends."""
         running = self._running
         next_step: str | Outcome = COMPLETED
-        if running.steering or self._turn.compact:
+        if running.steering:
             pass
+        elif self._turn.compact:
+            if not (await self._last_text()).strip():
+                next_step = failure(pb.TurnError.AGENT_ERROR, "The agent gave no summary.", retryable=True)
         elif self.emulating_plan_mode:
             next_step = await self._review_plan()
         elif self._turn.output_schema_json:

@@ -21,6 +21,7 @@ from sandlot_server.sessions.state import COMPLETED, Outcome, RunningTurn, Sessi
 from sandlot_server.sessions.strategy.attempts import Attempts
 from sandlot_server.sessions.turns import attachments, prompts
 from sandlot_server.sessions.turns.follow_ups import FollowUps
+from sandlot_server.sessions.turns.memory import Memory
 
 _HANG_UP_SECONDS = 0.5
 
@@ -36,6 +37,7 @@ class TurnRunner:
         self._prompted: AgentProcess | None = None  # the latest process that got a prompt of this turn
         self._attempts = Attempts(state, agent, turn)
         self._follow_ups = FollowUps(state, agent, self._running)
+        self._memory = Memory(state, agent, turn)
         self._examples = ""
         self._repository_checked = False
 
@@ -62,14 +64,15 @@ class TurnRunner:
         await moving.catch_up(state)
         await inheritance.catch_up(state, self._agent.requests)
         text = await self._prompt_as_sent()
-        message = pb.UserMessage(text=text, attachments=turn.attachments)
+        message = pb.UserMessage(text=text, attachments=turn.attachments, generated=turn.compact)
         state.items.add_whole(turn.id, pb.Item(user_message=message))
         self._running.announced = True
         state.changed.notify()
         moment = self._checkpoints.moment()  # before a route can change the agent
-        if not self._running.stop:
+        if not (self._running.stop or turn.compact):
             await self._attempts.route(text)
             self._examples = await examples.block_for(state, turn)
+        self._memory.begin()
         if self._agent.process is None and not self._running.stop:
             self._agent.start(self._tasks)  # so that it starts during the checkpoint
         await self._checkpoints.before_turn(turn.id, moment)
@@ -87,7 +90,7 @@ class TurnRunner:
                 if isinstance(next_step, Outcome):
                     return next_step
                 text, follow_up, first = next_step, next_step, False
-            elif not await self._attempts.recover(outcome):
+            elif not (await self._attempts.recover(outcome) or await self._memory.try_as_text()):
                 return outcome
             elif self._prompted and not self._running.stop:
                 # Like a first prompt, with its attachments and all: the agent may be another by now.
@@ -139,15 +142,15 @@ class TurnRunner:
     async def _compose(self, text: str, process: AgentProcess, first: bool) -> Prompt:
         state, turn = self._state, self._turn
         before, after, images = [], [], list[Image]()
-        if state.note.conversation.needs_handover and (first or process is not self._prompted):
-            left_out = {*state.note.conversation.forgotten_turns, *([turn.id] if first else [])}
-            before.append(await prompts.handover(state.services.store, state.session.id, left_out))
+        if first or process is not self._prompted:
+            before.append(await self._memory.missing(with_this_turn=not first))
         if Feature.SYSTEM_PROMPT not in state.adapter.native:
             before.append(as_news(state.note.conversation, process.instructions))
         if first:
             before.append(self._examples)
             images, paths = await attachments.deliver(state, turn, process.home)
             after += [prompts.attached_files(paths)] if paths else []
+            after += [prompts.COMPACT] if turn.compact else []
             after += [prompts.PLAN_MODE] if self._follow_ups.emulating_plan_mode else []
             after += [prompts.output_request(turn.output_schema_json)] if turn.output_schema_json else []
         return Prompt("\n\n".join(filter(None, [*before, text, *after])), images)
@@ -195,9 +198,7 @@ class TurnRunner:
         if answer is None or state.adapter.one_turn_per_process:
             error = await self._agent.stop()
             answer = answer or Outcome(pb.Turn.FAILED, error)
-        if answer == COMPLETED and state.note.conversation.needs_handover:
-            state.note.conversation.needs_handover = False
-            state.save_note()
+        self._memory.answered(running.stop or answer, calls.latest.any)
         await self._agent.wait_for_people(running)
         return running.stop or answer
 
@@ -208,7 +209,7 @@ class TurnRunner:
         await state.changed.until(lambda: not self._running.delegating)  # its children end first, and count
         self._agent.requests.cancel(self._is_ours, reply=True)
         state.items.settle(turn.id, outcome.stop_reason)
-        if self._prompted and state.adapter.state_paths:
+        if self._prompted and not await self._memory.settle(outcome) and state.adapter.state_paths:
             await self._agent.snapshots.take(turn.id, self._prompted.home.files)
         await self._checkpoints.after_turn(turn)
         if message := state.items.last_message:
