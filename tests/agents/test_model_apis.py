@@ -8,7 +8,7 @@ from sandlot_server.agents.catalog import BUILT_IN, Catalog
 from sandlot_server.models.defaults import DEFAULT_MODELS
 from sandlot_server.models.scripted import CACHED_INPUT_TOKENS, INPUT_TOKENS, OUTPUT_TOKENS
 from tests.models.test_defaults import RETIRING
-from tests.support.driver import select
+from tests.support.driver import refused, select
 
 CATALOG = Catalog({}, Path(), {})
 OTHERS = [(agent, api) for agent in BUILT_IN for api in CATALOG.get(agent).apis[1:]]
@@ -44,3 +44,10 @@ def test_the_default_model_is_current_and_can_call_tools(server_with, model_url,
     model = server_with(config).session(agent, endpoint=api).ask("RUN true\nMODEL").split()[0]
     assert model not in RETIRING
     assert model == DEFAULT_MODELS[api] or agent in ("claude", "codex")
+
+
+def test_reasoning_that_would_rule_out_tools_is_refused_at_create(server_with):
+    server = server_with('[endpoints.chat]\napi = "openai-chat"\nbase_url = "http://127.0.0.1:9/v1"\n')
+    for settings in {"model": "gpt-6.1-sol"}, {"model": "gpt-6.1-terra", "effort": "high"}:
+        with refused("INVALID_ARGUMENT", "INCOMPATIBLE_ENDPOINT", "openai-responses"):
+            server.session("builtin", endpoint="chat", **settings)

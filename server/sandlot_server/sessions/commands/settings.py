@@ -12,6 +12,7 @@ from google.protobuf.message import Message
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Adapter, Feature
 from sandlot_server.errors import FailedPrecondition, InvalidArgument, SandlotError, suggest
+from sandlot_server.models.defaults import DEFAULT_MODELS, effort_for
 from sandlot_server.sessions.agent.launching import with_secrets
 from sandlot_server.sessions.delegation import rights
 from sandlot_server.sessions.features import require
@@ -155,8 +156,9 @@ def _settle_endpoint(
         )
     session.endpoint = session.endpoint or ("" if use_login else adapter.default_endpoint)
     if session.endpoint:
-        services.endpoints.check(session.endpoint, adapter.apis, secrets)
+        api = services.endpoints.check(session.endpoint, adapter.apis, secrets)
         session.model = session.model or services.endpoints.default_model(session.endpoint)
+        effort_for(api, session.model or DEFAULT_MODELS[api], session.effort)  # raises if tools cannot work
     elif (variable := adapter.key_variable) and not use_login:
         sources = (secrets, session.env, services.environ, services.catalog.config(adapter.id).env)
         if not any(source.get(variable) for source in sources):
