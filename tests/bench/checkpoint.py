@@ -9,7 +9,7 @@ from pathlib import Path
 from sandlot import v1 as pb
 from sandlot_server.config.schema import CheckpointsConfig, SandboxesConfig
 from sandlot_server.sandboxes.contract import Site
-from sandlot_server.workspaces.checkpoints.repository import Repository
+from sandlot_server.workspaces.checkpoints import Repository
 from tests.bench.figures import compare
 
 FILES = 10_000

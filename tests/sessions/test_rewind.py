@@ -1,36 +1,14 @@
 """Turn.file_changes and RewindSession, through a real server and real git."""
 
 import os
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from sandlot import v1 as pb
 from tests.support.driver import ALLOW_ALL, refused, select
+from tests.support.repositories import contents, git, write
 from tests.support.server import FORKABLE_AGENT
-
-
-def git(folder, *arguments):
-    identity = ["-c", "user.name=Test", "-c", "user.email=test@localhost"]
-    subprocess.run(["git", *identity, *arguments], cwd=folder, env={"PATH": os.environ["PATH"]}, check=True)
-
-
-def write(folder, files):
-    for path, data in files.items():
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_bytes(data if isinstance(data, bytes) else data.encode())
-
-
-def contents(folder):
-    """Every file and link, with what git keeps of its mode."""
-    return {
-        str(path.relative_to(folder)): path.readlink()
-        if path.is_symlink()
-        else (path.read_bytes(), bool(path.stat().st_mode & 0o100))
-        for path in folder.rglob("*")
-        if path.is_symlink() or path.is_file()
-    }
 
 
 def kinds(changes):
@@ -71,11 +49,12 @@ def test_a_rewind_restores_files_exactly_and_can_be_undone(server, tmp_path):
     first = session.run("RUN rm -r ./*; mkdir -p f/g; echo new > f/g/h; echo file > dir; echo > ':!x'").turn
     second = session.run("RUN chmod +x dir").turn
     write(tmp_path, {"mine": "written by a person since"})
+    before["mine"] = contents(tmp_path)["mine"]
     after, log = contents(tmp_path), session.events()
 
     rewind = session.call("RewindSession", turn_id=first.id, id="back")
     assert contents(tmp_path) == before
-    assert kinds(rewind.file_changes)["mine"] == "DELETED"
+    assert "mine" not in kinds(rewind.file_changes)
     assert rewind.forgotten_turn_ids == [first.id, second.id]
     assert session.events()[: len(log)] == log
 
@@ -86,7 +65,7 @@ def test_a_rewind_restores_files_exactly_and_can_be_undone(server, tmp_path):
         session.call("RewindSession", turn_id=second.id, id="back")
 
     assert session.call("RewindSession", undo_id="back").forgotten_turn_ids == [third.id]
-    assert contents(tmp_path) == after
+    assert contents(tmp_path) == after | {"later": (b"later\n", 0o644)}
     assert len(select(session.events(), "session_rewound")) == 2
 
 
@@ -114,7 +93,9 @@ def test_a_file_that_is_ignored_by_now_is_kept_before_it_is_replaced(server, tmp
     session = server.session(cwd=tmp_path)
     turn = session.run("RUN rm notes; echo notes > .gitignore").turn
     write(tmp_path, {"notes": "second"})
-    rewind = session.call("RewindSession", turn_id=turn.id)
+    with refused("FAILED_PRECONDITION", "REWIND_CONFLICT", "notes"):
+        session.call("RewindSession", turn_id=turn.id)
+    rewind = session.call("RewindSession", turn_id=turn.id, force=True)
     assert (tmp_path / "notes").read_text() == "first"
     session.call("RewindSession", undo_id=rewind.id)
     assert (tmp_path / "notes").read_text() == "second"
@@ -146,7 +127,7 @@ def test_a_rewind_does_not_write_through_a_link(server, tmp_path):
 
 def test_the_servers_own_data_is_never_part_of_a_checkpoint(start_server):
     server = start_server()
-    turn = server.session(cwd=server.folder).run("RUN echo '!data' > .gitignore").turn
+    turn = server.session(cwd=server.folder, sandbox={"provider": "host"}).run("RUN echo '!data' > .gitignore").turn
     assert set(kinds(turn.file_changes)) == {".gitignore"}
 
 

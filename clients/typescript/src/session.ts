@@ -17,6 +17,7 @@ export interface EventFilter {
   turnId?: string;
   skipDeltas?: boolean;
 }
+type TurnRange = { fromTurnId?: string; toTurnId?: string };
 type Listing = Abortable & { pending?: boolean };
 
 const Decision = pb.PermissionRequest_Decision;
@@ -158,7 +159,29 @@ export class Session {
     );
   }
 
-  /** Takes the files and the agent's memory back to just before `turnId`, or before the rewind `undoId`. */
+  /** All that its turns changed, or those from one to another, with the files of every page. */
+  diff(fields: TurnRange = {}, options?: Abortable): Promise<pb.Diff> {
+    const request = { ...fields, sessionId: this.id, pageSize: 1000 };
+    return allFiles((pageToken) => this.#calls.unary(this.#stub.getDiff, { ...request, pageToken }, options));
+  }
+
+  /** The same change, for `git apply`. */
+  patch(fields: TurnRange = {}, options?: Abortable): Promise<Blob> {
+    return this.#calls.download(this.#stub.getPatch, { ...fields, sessionId: this.id }, options);
+  }
+
+  /** What `rewind` would do. */
+  previewRewind(
+    fields: Omit<Fields<typeof pb.PreviewRewindRequestSchema>, "sessionId" | "pageSize" | "pageToken">,
+    options?: Abortable,
+  ): Promise<pb.RewindPreview> {
+    const request = { ...fields, sessionId: this.id, pageSize: 1000 };
+    return allFiles((pageToken) =>
+      this.#calls.unary(this.#stub.previewRewind, { ...request, pageToken }, options),
+    );
+  }
+
+  /** Takes back `turnId` and the turns after it, or the rewind `undoId`. `force` overrides later work. */
   rewind(fields: Omit<Fields<typeof pb.RewindSessionRequestSchema>, "sessionId">, options?: Abortable) {
     const request = { ...fields, sessionId: this.id, id: fields.id || newId() };
     return this.#calls.unary(this.#stub.rewindSession, request, options);
@@ -252,4 +275,14 @@ export class Session {
   #filter({ after = 0, turnId, skipDeltas }: EventFilter) {
     return { sessionId: this.id, afterSequence: BigInt(after), turnId, skipDeltas };
   }
+}
+
+async function allFiles<Page extends pb.Diff | pb.RewindPreview>(get: (token: string) => Promise<Page>) {
+  const whole = await get("");
+  while (whole.nextPageToken) {
+    const page = await get(whole.nextPageToken);
+    whole.fileChanges.push(...page.fileChanges);
+    whole.nextPageToken = page.nextPageToken;
+  }
+  return whole;
 }

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from sandlot import v1 as pb
-from sandlot_server.cli.screen import Screen, usage_summary, word
+from sandlot_server.cli.screen import DIFF_STYLES, Screen, change_summary, usage_summary, word
 from sandlot_server.cli.text import one_line, plain_output
 
 MAX_OUTPUT_LINES = 20
@@ -12,7 +12,6 @@ MAX_DIFF_LINES = 80
 MAX_LINE_CHARS = 400
 MAX_PREVIEW_CHARS = 1 << 16  # of a call's deltas, kept to compare with its result
 
-_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 _STEP_MARKS = {pb.Plan.Step.COMPLETED: "[x]", pb.Plan.Step.IN_PROGRESS: "[>]"}
 _MILD_NOTICES = (pb.Notice.INFO, pb.Notice.INSTALL, pb.Notice.HANDOVER, pb.Notice.ROUTE, pb.Notice.CHECK)
 
@@ -250,9 +249,13 @@ class Display:
                 continue
             shown.diffs.add(essence)
             moved = f"{change.old_path} -> " if change.old_path else ""
-            self._under(shown, one_line(f"{word(change, 'kind')} {moved}{change.path}"), "dim")
+            self._under(
+                shown,
+                one_line(f"{word(change, 'kind')} {moved}{change.path} {change_summary(change)}"),
+                "dim",
+            )
             for line in filter(None, lines if whole else lines[:MAX_DIFF_LINES]):
-                self._under(shown, line, _DIFF_STYLES.get(line[0], ""), "│ ")
+                self._under(shown, line, DIFF_STYLES.get(line[0], ""), "│ ")
             if len(lines) > MAX_DIFF_LINES and not whole:
                 self._under(
                     shown, f"... {len(lines) - MAX_DIFF_LINES:,} more lines (--verbose shows all)", "dim"

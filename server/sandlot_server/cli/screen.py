@@ -15,6 +15,8 @@ from sandlot_server.cli.text import one_line, printable
 
 M = TypeVar("M", bound=Message)
 
+DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+
 
 class Screen:
     """Results go to stdout. Notes go to stderr, or to stdout if they are what was asked for."""
@@ -87,6 +89,17 @@ def word(message: Message, field: str) -> str:
     values = message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number  # type: ignore[union-attr]
     number = getattr(message, field)
     return str(values[number].name.lower().replace("_", " ") if number in values else number)
+
+
+def change_summary(change: pb.FileChange) -> str:
+    """Its counts, its change of mode, and why it has no diff: whichever are known."""
+    counted = change.added_lines or change.removed_lines
+    parts = [
+        f"+{change.added_lines:,} -{change.removed_lines:,}" if counted else "",
+        f"{change.old_mode} -> {change.new_mode}" if change.old_mode else "",
+        f"({word(change, 'omission')})" if change.omission else "",
+    ]
+    return " ".join(filter(None, parts))
 
 
 def usage_summary(usage: pb.Usage) -> str:

@@ -12,12 +12,13 @@ from sandlot_server.rpc.auth import Authenticator, creation_ns
 from sandlot_server.rpc.dispatch import Call
 from sandlot_server.rpc.streams import download, last_event_id
 from sandlot_server.sessions.commands import directory, lifecycle, turns
-from sandlot_server.sessions.commands.rewind import rewind_session
+from sandlot_server.sessions.commands.rewind import preview_rewind, rewind_session
 from sandlot_server.sessions.copying import archive, fork, transcript
 from sandlot_server.sessions.core import Core
 from sandlot_server.sessions.profiles import examples, library
 from sandlot_server.sessions.reading import content, paging, queries
 from sandlot_server.sessions.reading.watching import Served
+from sandlot_server.sessions.undo import diff
 
 Stream = AsyncGenerator
 
@@ -92,13 +93,13 @@ class AgentService:
         return await fork.fork_session(self._registry, request)
 
     async def GetDiff(self, request: pb.GetDiffRequest, _: Call) -> pb.Diff:
-        raise NotImplementedError
+        return await diff.get_diff(self._registry, request)
 
     def GetPatch(self, request: pb.GetPatchRequest, _: Call) -> Stream[HttpBody, None]:
-        raise NotImplementedError
+        return download("application/octet-stream", diff.get_patch(self._services, request))
 
     async def PreviewRewind(self, request: pb.PreviewRewindRequest, _: Call) -> pb.RewindPreview:
-        raise NotImplementedError
+        return await self._registry.command(request.session_id, lambda live: preview_rewind(live, request))
 
     async def RewindSession(self, request: pb.RewindSessionRequest, _: Call) -> pb.Rewind:
         return await self._registry.command(

@@ -25,6 +25,7 @@ from sandlot_server.sessions.replica import Replica
 
 _FORWARDED = "x-sandlot-forwarded"  # such a call is never passed on again
 _PASSED_ON = ("authorization", "last-event-id", "x-body-length", "traceparent", "tracestate")
+_READ_FILES = ("GetDiff", "GetPatch", "PreviewRewind")
 _ERRORS = {each.code: each for each in SandlotError.__subclasses__()}
 
 Function = Callable[[Any, Call], Any]
@@ -59,7 +60,8 @@ class Forwarder:
         for method in service.methods:
             function = getattr(servicer, method.name)
             reads = method.GetOptions().idempotency_level == MethodOptions.NO_SIDE_EFFECTS
-            if not (reads and service.name == "AgentService"):  # those need only the store
+            needs_only_store = reads and service.name == "AgentService" and method.name not in _READ_FILES
+            if not needs_only_store:
                 function = partial(self._stream if method.server_streaming else self._unary, method, function)
             functions[method.name] = function
         return SimpleNamespace(**functions)

@@ -65,7 +65,9 @@ class LiveSession:
             if not agent.process or state.queue:
                 state.background_stop = ""
             sandbox_in_use |= bool(agent.process or state.queue)
-            if state.queue:
+            if state.queue and (rewound := state.services.rewind_locks.blocking(state.session)):
+                await rewound.wait()
+            elif state.queue:
                 await TurnRunner(state, agent, tasks, state.queue.popleft()).run()
                 state.changed.notify()
             elif agent.process and (agent.process.stopping or self._halting):

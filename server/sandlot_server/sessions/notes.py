@@ -75,6 +75,9 @@ class RewindNote(Struct):
     replaced: Moment
     sequence: int  # of its event; until it is done, of the one before
     done: bool = False
+    # What the files in `replaced.checkpoint` became. Empty in Sandlot 0.1, which put a whole checkpoint back.
+    restored: str = ""
+    conflicts: list[str] = field(default_factory=list)
 
 
 def before_note(turn_id: str) -> str:

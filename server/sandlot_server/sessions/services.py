@@ -10,6 +10,7 @@ from sandlot_server.models.prices import Prices
 from sandlot_server.sessions.observers import Outbox, Telemetry
 from sandlot_server.sessions.profiles.library import Profiles
 from sandlot_server.sessions.strategy.latency import Latencies
+from sandlot_server.sessions.undo.locks import RewindLocks
 from sandlot_server.sessions.vault import Vault
 from sandlot_server.store.contract import Store
 from sandlot_server.workspaces.manager import Workspaces
@@ -35,3 +36,4 @@ class Services:
     telemetry: Telemetry = field(default_factory=Telemetry)
     outbox: Outbox = field(default_factory=Outbox)
     latencies: Latencies = field(default_factory=Latencies)
+    rewind_locks: RewindLocks = field(default_factory=RewindLocks)

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -64,6 +64,7 @@ class SessionState:
         self.background_stop = ""  # why the work that goes on between turns must end
         self.parent: SessionState | None = None  # while that session waits for this one
         self.delegate: Callable[[Json], Awaitable[tuple[str, bool]]] | None = None  # set by the registry
+        self.before_edits: Callable[[Sequence[pb.ToolCall]], Awaitable[None]]  # set by its Checkpoints
         self.log = Log(services.store, session.id, session.last_sequence, Masker(services.known_secrets))
         self.log.after_emit, self.log.outbox = services.telemetry.follow(session), services.outbox
         self.items = Items(self.log, self._count_tool_call)

@@ -14,6 +14,7 @@ from sandlot import v1 as pb
 from sandlot._locations import agents_dir
 from sandlot_server.config.schema import CheckpointsConfig, SandboxesConfig
 from sandlot_server.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, SandlotError
+from sandlot_server.sandboxes.checkpoints.engine import folder_of
 from sandlot_server.sandboxes.contract import OwnFiles, Remote, Sandbox, Site
 from sandlot_server.sandboxes.local.paths import remove_folder
 from sandlot_server.sandboxes.local.sandbox import LocalProvider
@@ -22,8 +23,7 @@ from sandlot_server.sandboxes.tasks import honouring_shields, in_background
 from sandlot_server.store.contract import Records
 from sandlot_server.workspaces import folders, settings
 from sandlot_server.workspaces.access import Access, grant_access, login_warning
-from sandlot_server.workspaces.checkpoints.git import NoCheckpoint
-from sandlot_server.workspaces.checkpoints.repository import Repository, folder_of
+from sandlot_server.workspaces.checkpoints import NoCheckpoint, Repository
 from sandlot_server.workspaces.usage import Usage
 
 log = structlog.get_logger()
@@ -325,9 +325,8 @@ class Workspaces:
         """Raises NoCheckpoint if there can be none."""
         if not config.enabled:
             raise NoCheckpoint("The server's config file turns them off (checkpoints.enabled).", lasting=True)
-        if not await self._is_local(sandbox):
-            raise NoCheckpoint(f"The provider {sandbox.provider!r} keeps the files elsewhere.", lasting=True)
-        return Repository(self._site, sandbox, session_id, config)
+        hold = None if await self._is_local(sandbox) else lambda: self.hold(sandbox.id)
+        return Repository(self._site, sandbox, session_id, config, hold)
 
     async def release(self, sandbox_id: str, session_id: str) -> None:
         """That session was suspended. A sandbox with an owner sleeps once it and its children do."""

@@ -38,19 +38,38 @@ function parse(diff: string): Line[] {
   return lines;
 }
 
-const Diff = memo(({ change }: { change: pb.FileChange }) => {
+const OMISSIONS: Record<number, string> = {
+  [pb.FileChange_Omission.BINARY]: "Binary",
+  [pb.FileChange_Omission.TOO_LARGE]: "Too large to show",
+  [pb.FileChange_Omission.MODE_ONLY]: "Mode only",
+  [pb.FileChange_Omission.IGNORED]: "Ignored by git",
+  [pb.FileChange_Omission.MOVED_ONLY]: "Moved only",
+  [pb.FileChange_Omission.EMPTY]: "Empty",
+};
+
+const Diff = memo(({ change, cut }: { change: pb.FileChange; cut: boolean }) => {
   const [limit, setLimit] = useState(FIRST_LINES);
   const lines = parse(change.diff);
-  const total = (kind: string) => lines.filter((line) => line.kind === kind).length;
+  // Where the server did not count, only a whole diff can be counted here.
+  const total = (kind: string) => (cut ? 0 : lines.filter((line) => line.kind === kind).length);
+  const [added, removed] = [change.addedLines ?? total("added"), change.removedLines ?? total("removed")];
+  const notes = [
+    change.kind !== pb.FileChange_Kind.MODIFIED && words(pb.FileChange_Kind[change.kind]),
+    OMISSIONS[change.omission] ?? (!change.diff && !change.oldPath && "Content not shown"),
+    change.oldMode && `${change.oldMode} → ${change.newMode}`,
+    cut && "Cut short",
+  ];
   return (
     <figure className="diff">
       <figcaption>
         <code>{change.oldPath ? `${change.oldPath} → ${change.path}` : change.path}</code>
-        {change.kind !== pb.FileChange_Kind.MODIFIED && (
-          <span className="muted">{words(pb.FileChange_Kind[change.kind])}</span>
+        <span className="muted">{notes.filter(Boolean).join(" · ")}</span>
+        {added + removed > 0 && (
+          <>
+            <span className="good push">+{added}</span>
+            <span className="bad">−{removed}</span>
+          </>
         )}
-        <span className="good push">+{total("added")}</span>
-        <span className="bad">−{total("removed")}</span>
       </figcaption>
       {lines.slice(0, limit).map((line, at) => (
         <div key={at} className={`line ${line.kind}`} data-number={line.number}>
@@ -66,12 +85,17 @@ const Diff = memo(({ change }: { change: pb.FileChange }) => {
   );
 });
 
-export function Diffs({ changes }: { changes: pb.FileChange[] }) {
+/** `truncated` is that of the message that holds the changes. */
+export function Diffs({ changes, truncated }: { changes: pb.FileChange[]; truncated: pb.Truncation[] }) {
   const [limit, setLimit] = useState(FIRST_FILES);
   return (
     <>
       {changes.slice(0, limit).map((change, at) => (
-        <Diff key={at} change={change} />
+        <Diff
+          key={at}
+          change={change}
+          cut={truncated.some(({ field }) => field.endsWith(`file_changes[${at}].diff`))}
+        />
       ))}
       {changes.length > limit && (
         <Button className="more" onClick={() => setLimit(limit + 100)}>

@@ -128,7 +128,13 @@ function Plan({ steps }: { steps: pb.Plan_Step[] }) {
   );
 }
 
-function ToolCall({ call, cut: { id, status }, request, asking, lengthMs }: Props & { call: pb.ToolCall }) {
+function ToolCall({
+  call,
+  cut: { id, status, truncated },
+  request,
+  asking,
+  lengthMs,
+}: Props & { call: pb.ToolCall }) {
   const { command, fileChanges, output, category } = call;
   const failed = status === FAILED || status === DENIED;
   const title = command ? firstLine(command.line) : call.title || call.name;
@@ -161,7 +167,7 @@ function ToolCall({ call, cut: { id, status }, request, asking, lengthMs }: Prop
           <a href={href("sessions", call.childSessionId)}>Open the child session</a>
         </small>
       )}
-      <Diffs changes={fileChanges} />
+      <Diffs changes={fileChanges} truncated={truncated} />
       {showsOutput && <Code text={output} />}
       {request && !asking && <small>{verdict(request)}</small>}
     </Fold>

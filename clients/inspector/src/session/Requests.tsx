@@ -59,7 +59,7 @@ export function Requests({ live: { transcript } }: { live: Live }) {
 
 function PermissionCard({ asked, note }: { asked: pb.PermissionRequest; note: ReactNode }) {
   const session = useSession();
-  const [{ id, subject, title, expireTime }, loadWhole] = useWhole(asked);
+  const [{ id, subject, title, expireTime, truncated }, loadWhole] = useWhole(asked);
   const [message, setMessage] = useState("");
   const [act, sending] = useAction();
   // A double click or key press must not answer the next request unseen.
@@ -89,7 +89,7 @@ function PermissionCard({ asked, note }: { asked: pb.PermissionRequest; note: Re
         {subject.case === "plan" && <Markdown text={subject.value} />}
         {/* Nothing of a command is folded away: all of it is what gets allowed. */}
         {call?.command && <pre className="line-to-run">{visible(call.command.line)}</pre>}
-        {call && <Diffs changes={call.fileChanges} />}
+        {call && <Diffs changes={call.fileChanges} truncated={truncated} />}
         {call && !call.command && !call.fileChanges.length && (
           <Code text={call.inputJson ? prettyJson(call.inputJson) : title} lines={100} />
         )}

@@ -4,7 +4,7 @@ import { useEffect, useState } from "react";
 import { type AgentChoice, AgentFields } from "../parts/AgentFields";
 import { Code } from "../parts/Code";
 import { Dialog, Field } from "../parts/controls";
-import { firstLine } from "../parts/format";
+import { firstLine, plural } from "../parts/format";
 import { useLoaded } from "../parts/hooks";
 import { go } from "../route";
 import { all, client } from "../server/connection";
@@ -13,12 +13,12 @@ import { observable } from "../server/observable";
 import { refreshSessions, titleOf } from "../server/sessions";
 
 type Kind = "settings" | "swap" | "fork" | "rewind" | "delete";
-type Props = { live: Live; turnId?: string };
+type Props = { live: Live; turnId?: string; undoId?: string };
 
 const { ASK, ALLOW, DENY } = pb.PermissionPolicy_Action;
 
 /** Held outside the rows that open them, which are dropped when they scroll away. */
-export const dialog = observable<{ kind: Kind; turnId?: string } | undefined>(undefined);
+export const dialog = observable<{ kind: Kind; turnId?: string; undoId?: string } | undefined>(undefined);
 const close = () => dialog.set(undefined);
 
 export function SessionDialogs({ live }: { live: Live }) {
@@ -26,7 +26,7 @@ export function SessionDialogs({ live }: { live: Live }) {
   useEffect(() => close, []);
   if (!open) return null;
   const Shown = { settings: EditSettings, swap: Swap, fork: Fork, rewind: Rewind, delete: Delete }[open.kind];
-  return <Shown live={live} turnId={open.turnId} />;
+  return <Shown live={live} turnId={open.turnId} undoId={open.undoId} />;
 }
 
 function EditSettings({ live: { info, session } }: Props) {
@@ -94,19 +94,49 @@ function Fork({ live: { info, session }, turnId }: Props) {
   );
 }
 
-function Rewind({ live: { info, session, transcript }, turnId = "" }: Props) {
-  const rewind = (form: FormData) => session.rewind({ turnId, keepFiles: !form.has("files") });
+function Rewind({ live: { info, session, transcript }, turnId = "", undoId }: Props) {
+  const [keepFiles, setKeepFiles] = useState(!!info.checkpointsOff);
+  const [attempts, setAttempts] = useState(0);
+  const { value: preview, error } = useLoaded(
+    (signal) => session.previewRewind({ turnId, undoId, keepFiles }, { signal }),
+    `${keepFiles} ${attempts}`,
+  );
+  const conflicts = preview?.conflicts ?? [];
+  // A refusal means that the files have changed since the preview.
+  const rewind = (form: FormData) =>
+    session.rewind({ turnId, undoId, keepFiles, force: form.has("force") }).catch((refusal) => {
+      setAttempts(attempts + 1);
+      throw refusal;
+    });
+  const verb = undoId ? "Undo" : "Rewind";
   return (
-    <Dialog title="Rewind" onClose={close} confirm={["Rewind", rewind]}>
+    <Dialog title={verb} onClose={close} confirm={[verb, rewind]}>
       <p>
-        The agent forgets “{firstLine(transcript.turns.get(turnId)?.prompt ?? "")}” and all that came after
-        it. You can undo this.
+        {undoId
+          ? "The agent gets back the memory that it had before that rewind."
+          : `The agent forgets “${firstLine(transcript.turns.get(turnId)?.prompt ?? "")}” and all that came after it.`}{" "}
+        {preview?.swapsAgent &&
+          `The session goes back to ${preview.agentChoice?.agent} ${preview.agentChoice?.model}`
+            .trim()
+            .concat(". ")}
+        You can undo this.
       </p>
       <label className="check">
-        <input type="checkbox" name="files" defaultChecked={!info.checkpointsOff} />
-        Put the files back as they were
+        <input type="checkbox" checked={!keepFiles} onChange={() => setKeepFiles(!keepFiles)} />
+        Take back the changes to the files, and keep other work
       </label>
-      {info.checkpointsOff && <small>{info.checkpointsOff}</small>}
+      {(error || info.checkpointsOff) && <small>{error?.message ?? info.checkpointsOff}</small>}
+      {preview && !keepFiles && <small>{plural(preview.fileChanges.length, "file")} would change.</small>}
+      {conflicts.length > 0 && (
+        <>
+          <p className="bad">Later work conflicts in:</p>
+          <Code text={conflicts.join("\n")} />
+          <label className="check">
+            <input type="checkbox" name="force" />
+            Override that work. Undoing this brings it back
+          </label>
+        </>
+      )}
     </Dialog>
   );
 }

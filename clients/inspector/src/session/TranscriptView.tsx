@@ -119,7 +119,7 @@ function content({ entry, request, asking, repeats }: Omit<Row, "depth">, forgot
           {subject.case === "plan" ? (
             <Markdown text={subject.value} />
           ) : subject.value?.fileChanges.length ? (
-            <Diffs changes={subject.value.fileChanges} />
+            <Diffs changes={subject.value.fileChanges} truncated={entry.value.truncated} />
           ) : (
             <Code text={subject.value?.command?.line || prettyJson(subject.value?.inputJson ?? "")} />
           )}
@@ -151,11 +151,12 @@ function Failure({ error }: { error: pb.TurnError }) {
   );
 }
 
-function Changes({ id, changes }: { id: string; changes: pb.FileChange[] }) {
+function Changes({ id, of: { fileChanges: changes, truncated } }: { id: string; of: pb.Turn | pb.Rewind }) {
   if (!changes.length) return null;
+  const over = truncated.some(({ field }) => field === "file_changes") ? "Over " : "";
   return (
-    <Fold id={id} icon={FileDiff} title={`${plural(changes.length, "file")} changed`}>
-      <Diffs changes={changes} />
+    <Fold id={id} icon={FileDiff} title={`${over}${plural(changes.length, "file")} changed`}>
+      <Diffs changes={changes} truncated={truncated} />
     </Fold>
   );
 }
@@ -174,7 +175,7 @@ function TurnEnd({ cut, forgotten }: { cut: pb.Turn; forgotten: boolean }) {
     <>
       {turn.error && <Failure error={turn.error} />}
       {turn.outputJson && <Code text={prettyJson(turn.outputJson)} />}
-      <Changes id={`changes/${turn.id}`} changes={turn.fileChanges} />
+      <Changes id={`changes/${turn.id}`} of={turn} />
       {cut.truncated.some(({ field }) => /^(file_changes|output_json)/.test(field)) && loadWhole}
       <div className="turn-end">
         <small>
@@ -212,22 +213,23 @@ function Rewound({ cut }: { cut: pb.Rewind }) {
   const session = useSession();
   const [rewind, loadWhole] = useWhole(cut);
   const [act, busy] = useAction();
+  const undo = () =>
+    session.rewind({ undoId: rewind.id }).catch((error) => {
+      if (error.reason !== "REWIND_CONFLICT") throw error;
+      dialog.set({ kind: "rewind", undoId: rewind.id });
+    });
   return (
     <>
       <div className="note">
         <History />{" "}
         {rewind.undoId ? "A rewind was undone." : "Rewound. The agent has no memory of the faded turns."}
         {!onlySession() && (
-          <Button
-            className="quiet"
-            disabled={busy}
-            onClick={() => act(() => session.rewind({ undoId: rewind.id }))}
-          >
+          <Button className="quiet" disabled={busy} onClick={() => act(undo)}>
             Undo
           </Button>
         )}
       </div>
-      <Changes id={`rewind/${rewind.id}`} changes={rewind.fileChanges} />
+      <Changes id={`rewind/${rewind.id}`} of={rewind} />
       {loadWhole}
     </>
   );

@@ -18,6 +18,7 @@ from sandlot._async.sandbox import Sandbox
 from sandlot._errors import FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
 from sandlot._target import StrPath
 
+Changes = TypeVar("Changes", pb.Diff, pb.RewindPreview)
 Cuttable = TypeVar(
     "Cuttable", pb.Event, pb.Item, pb.PermissionRequest, pb.Question, pb.Rewind, pb.ToolRequest, pb.Turn
 )
@@ -202,19 +203,50 @@ class Session:
         self.info = await self._calls.unary(self._stub.SuspendSession, request)
         return self.info
 
-    async def rewind(self, turn_id: str, *, keep_files: bool = False) -> pb.Rewind:
-        """Takes the files and the agent's memory back to just before a turn."""
+    async def diff(self, *, from_turn_id: str = "", to_turn_id: str = "") -> pb.Diff:
+        """All that its turns changed, or those from one to another, with the files of every page."""
+        request = pb.GetDiffRequest(
+            session_id=self.id, from_turn_id=from_turn_id, to_turn_id=to_turn_id, page_size=1000
+        )
+        return await self._all_files(self._stub.GetDiff, request)
+
+    async def patch(self, *, from_turn_id: str = "", to_turn_id: str = "") -> bytes:
+        """The same change, for `git apply`."""
+        request = pb.GetPatchRequest(session_id=self.id, from_turn_id=from_turn_id, to_turn_id=to_turn_id)
+        await self._calls.download(self._stub.GetPatch, request, buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    async def preview_rewind(
+        self, turn_id: str = "", *, undo_id: str = "", keep_files: bool = False
+    ) -> pb.RewindPreview:
+        """What `rewind` would do or, with `undo_id`, what `undo_rewind` would."""
+        request = pb.PreviewRewindRequest(
+            session_id=self.id, turn_id=turn_id, undo_id=undo_id, keep_files=keep_files, page_size=1000
+        )
+        return await self._all_files(self._stub.PreviewRewind, request)
+
+    async def rewind(self, turn_id: str, *, keep_files: bool = False, force: bool = False) -> pb.Rewind:
+        """Takes back a turn and those after it. `force` overrides later work that conflicts."""
         request = pb.RewindSessionRequest(
-            session_id=self.id, turn_id=turn_id, keep_files=keep_files, id=_inputs.new_id()
+            session_id=self.id, turn_id=turn_id, keep_files=keep_files, force=force, id=_inputs.new_id()
         )
         return await self._calls.unary(self._stub.RewindSession, request)
 
-    async def undo_rewind(self, rewind_id: str, *, keep_files: bool = False) -> pb.Rewind:
-        """Brings back all that a rewind replaced."""
+    async def undo_rewind(
+        self, rewind_id: str, *, keep_files: bool = False, force: bool = False
+    ) -> pb.Rewind:
+        """Takes back a rewind. `force` overrides later work that conflicts."""
         request = pb.RewindSessionRequest(
-            session_id=self.id, undo_id=rewind_id, keep_files=keep_files, id=_inputs.new_id()
+            session_id=self.id, undo_id=rewind_id, keep_files=keep_files, force=force, id=_inputs.new_id()
         )
         return await self._calls.unary(self._stub.RewindSession, request)
+
+    async def _all_files(self, method: "runtime.Unary[Any, Changes]", request: Any) -> Changes:
+        pages = [page async for page in self._calls.pages(method, request, timeout=None)]
+        for page in pages[1:]:
+            pages[0].file_changes.extend(page.file_changes)
+        pages[0].next_page_token = ""
+        return pages[0]
 
     async def fork(
         self, turn_id: str = "", *, id: str | None = None, copy_workspace: bool = False

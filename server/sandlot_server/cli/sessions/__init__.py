@@ -2,7 +2,7 @@
 
 import typer
 
-from sandlot_server.cli.sessions import answering, controlling, copying, reading
+from sandlot_server.cli.sessions import answering, changes, controlling, copying, reading
 
 app = typer.Typer(
     help="Inspect and control the sessions of the server at SANDLOT_ADDRESS, or on this machine."
@@ -19,7 +19,8 @@ app.command()(controlling.cancel)
 app.command()(controlling.suspend)
 app.command()(controlling.update)
 app.command()(controlling.compact)
-app.command()(controlling.rewind)
+app.command()(changes.diff)
+app.command()(changes.rewind)
 app.command()(copying.fork)
 app.command()(copying.export)
 app.command("import")(copying.import_session)

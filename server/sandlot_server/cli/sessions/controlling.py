@@ -1,13 +1,12 @@
 """The commands that change a session or its running turn."""
 
-from collections.abc import Sequence
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
 import sandlot
 from sandlot_server.cli.options import Server, not_empty, with_groups
-from sandlot_server.cli.screen import print_table, word
+from sandlot_server.cli.screen import word
 from sandlot_server.cli.sessions.finding import SessionId, only, opened
 from sandlot_server.cli.settings import BudgetOptions, SessionOptions
 from sandlot_server.cli.text import printable
@@ -84,29 +83,6 @@ def compact(
 
 
 @with_groups
-def rewind(
-    *,
-    session_id: SessionId,
-    turn: Annotated[
-        str, Option(metavar="ID", callback=not_empty, help="Go back to before this turn, not the latest.")
-    ] = "",
-    undo: Annotated[str, Option(metavar="ID", callback=not_empty, help="Undo this rewind instead.")] = "",
-    keep_files: Annotated[bool, Option("--keep-files", help="Rewind only the agent's memory.")] = False,
-    server: Server,
-) -> None:
-    """Take the files and the agent's memory back to just before a turn."""
-    if turn and undo:
-        raise BadParameter("give either --turn or --undo.")
-    with opened(server, session_id) as session:
-        if undo:
-            done = session.undo_rewind(undo, keep_files=keep_files)
-        else:
-            done = session.rewind(turn or _latest_remembered_turn(session), keep_files=keep_files)
-    print_table((word(change, "kind"), change.path) for change in done.file_changes)
-    print(f"Rewound. To undo it: sandlot sessions rewind {session_id} --undo {done.id}")
-
-
-@with_groups
 def delete(*, session_ids: Annotated[list[str], Argument(metavar="SESSION")], server: Server) -> None:
     """Erase sessions. A workspace that you supplied is left as it is."""
     with server.connect() as client:
@@ -119,16 +95,3 @@ def _running_turn(session: sandlot.Session) -> str:
     return only(
         [turn.id for turn in session.turns() if turn.state != turn.ENDED][:1], "running turn", session
     )
-
-
-def _latest_remembered_turn(session: sandlot.Session) -> str:
-    started: list[str] = []
-    forgotten: Sequence[str] = ()
-    for event in session.events(skip_deltas=True):
-        started += [event.turn_id] if event.HasField("turn_started") else []
-        forgotten = (
-            event.session_rewound.forgotten_turn_ids if event.HasField("session_rewound") else forgotten
-        )
-    if remembered := [turn_id for turn_id in started if turn_id not in forgotten]:
-        return remembered[-1]
-    raise FailedPrecondition("NO_TURN", "The session has no turn left to rewind.")

@@ -29,6 +29,7 @@ class AgentOutput:
         self.models: Sequence[pb.Model] | None = None
         self.message: Json | None = None  # the one being translated
         self.calls = ModelCalls(state)
+        self.allowed_edits: list[pb.ToolCall] = []  # of which the agent is about to be told
         self._state = state
         self._items = state.items
         self._requests = requests
@@ -165,6 +166,8 @@ class AgentOutput:
     def _resolver(self, key: str) -> Callable[[pb.PermissionRequest], None]:
         def reply(request: pb.PermissionRequest) -> None:
             allowed = request.decision in ALLOWING
+            if allowed and request.tool_call.category == pb.ToolCall.EDIT:
+                self.allowed_edits.append(request.tool_call)
             message = request.message or ("" if allowed else "The user did not allow this.")
             self._tell(lambda translator: translator.resolve(key, allowed, message))
 

@@ -181,6 +181,9 @@ class AgentProcess:
             while True:
                 await self._outbox_filled.until(lambda: self._outbox)
                 message = self._outbox.popleft()
+                if edits := self.output.allowed_edits:
+                    self.output.allowed_edits = []
+                    await self._state.before_edits(edits)
                 # The agent must not act on a prompt or a decision that a crash could still lose.
                 await self._state.log.committed()
                 await channel.send(message)

@@ -1,4 +1,7 @@
-"""Takes a session's files and its agent's memory back to an earlier moment. The log only grows."""
+"""Takes back what turns did to the files, and the agent's memory of them. The log only grows."""
+
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
 
 import msgspec
 
@@ -15,8 +18,16 @@ from sandlot_server.sessions.reading.queries import not_found
 from sandlot_server.sessions.registry import Registry
 from sandlot_server.sessions.state import SessionState
 from sandlot_server.sessions.strategy import choices
+from sandlot_server.sessions.undo.diff import page_of
+from sandlot_server.sessions.undo.locks import Folder
+from sandlot_server.sessions.undo.timeline import Timeline
 from sandlot_server.store.contract import Kind
-from sandlot_server.workspaces.checkpoints.git import NoCheckpoint
+from sandlot_server.workspaces.checkpoints import Move, NoCheckpoint
+
+Request = pb.RewindSessionRequest | pb.PreviewRewindRequest
+
+_MAX_CONFLICTS = 1000
+_NAMED_CONFLICTS = 10
 
 
 async def rewind_session(
@@ -34,42 +45,119 @@ async def rewind_session(
         [stored] = await store.read(state.session.id, note.sequence - 1, 1, 1)
         return pb.Event.FromString(stored.data).session_rewound
 
-    _check_possible(state, request)
-    target, since = await _find_target(state, request)
-    _check_settings(state, target)
-    # A rewind that kept the files replaced none, so its undoing brings back none.
-    keep_files = request.keep_files or bool(request.undo_id and not target.checkpoint)
-    if not keep_files:
-        _check_files(registry, state, target)
+    target, since = await _settle_target(state, request)
     await store.check_room()
-    await live.dismiss_agent()
     rewind = pb.Rewind(id=request.id, turn_id=request.turn_id, undo_id=request.undo_id)
-    repository = None if keep_files else await live.agent.checkpoints.repository()
-    now = await repository.take(also=target.checkpoint) if repository else ""
-    if note is None:  # else a crash came in the middle, and the first attempt has what was there
-        note = notes.RewindNote(fingerprint, live.agent.checkpoints.moment(now), state.log.last_sequence)
+    # If there is a note, a crash came in the middle, and the first attempt has what was there.
+    note = note or notes.RewindNote(fingerprint, live.agent.checkpoints.moment(), state.log.last_sequence)
+    async with AsyncExitStack() as locks:
+        if _keeps_files(request, target):
+            await live.dismiss_agent()
+            note.replaced = live.agent.checkpoints.moment()
+        else:
+            _check_checkpoint(state, target)
+            folder = await _folder_of(state)
+            await locks.enter_async_context(state.services.rewind_locks.hold(state.session, folder))
+            _check_alone(registry, folder)
+            rewind.file_changes.extend(await _restore_files(live, request, note))
+            rewind.conflicts.extend(note.conflicts)
+        rewind.forgotten_turn_ids.extend(await _forgotten(state, target, since))
+        _restore_memory(state, target, tuple(rewind.forgotten_turn_ids))
+        event = state.log.emit(session_rewound=rewind)
+        note.sequence, note.done = event.sequence, True
         state.log.note(name, notes.encode(note))
-        await state.log.committed()
-    if repository:
-        # First, so that nothing can fail between the files' going back and the memory's.
-        changes = await repository.changes(note.replaced.checkpoint, target.checkpoint)
-        spared = await repository.restore(target.checkpoint)
-        rewind.file_changes.extend(change for change in changes if change.path not in spared)
-
-    later = [
-        turn.latest.turn_id
-        async for turn in resources(store, state.session.id, Kind.TURN)
-        if turn.latest.sequence > since and turn.latest.turn_ended.HasField("start_time")
-    ]
-    rewind.forgotten_turn_ids.extend([*target.conversation.forgotten_turns, *later])
-    _restore_memory(state, target, tuple(rewind.forgotten_turn_ids))
-    event = state.log.emit(session_rewound=rewind)
-    note.sequence, note.done = event.sequence, True
-    state.log.note(name, notes.encode(note))
     return event.session_rewound
 
 
-def _check_possible(state: SessionState, request: pb.RewindSessionRequest) -> None:
+async def preview_rewind(live: LiveSession, request: pb.PreviewRewindRequest) -> pb.RewindPreview:
+    state = live.state
+    target, since = await _settle_target(state, request)
+    session, swaps = _session_at(state, target)
+    preview = pb.RewindPreview(
+        forgotten_turn_ids=await _forgotten(state, target, since),
+        swaps_agent=swaps,
+        agent_choice=choices.of(session),
+    )
+    if not _keeps_files(request, target):
+        _check_checkpoint(state, target)
+        repository = await live.agent.checkpoints.repository()
+        plan = await repository.plan(await _moves(state, request))
+        page = await page_of(repository, plan.move, request, state.log.masker, permissions=True)
+        preview.file_changes.extend(page.file_changes)
+        preview.conflicts.extend(map(state.log.masker.text, plan.conflicts[:_MAX_CONFLICTS]))
+        preview.next_page_token = page.next_page_token
+    return preview
+
+
+async def _restore_files(
+    live: LiveSession, request: pb.RewindSessionRequest, note: notes.RewindNote
+) -> list[pb.FileChange]:
+    """The plan is stored before any file is touched, so that a retry finishes it and an undo reverses it."""
+    state, repository = live.state, await live.agent.checkpoints.repository()
+    if request.force:  # else not yet, since a rewind that is refused must leave the agent's work running
+        await live.dismiss_agent()
+    if not note.restored:
+        plan = await repository.plan(await _moves(state, request))
+        if not request.force:
+            _refuse(state, plan.conflicts)
+        await live.dismiss_agent()
+        note.replaced = live.agent.checkpoints.moment(plan.move[0])
+        note.restored, note.conflicts = plan.move[1], plan.conflicts[:_MAX_CONFLICTS]
+        state.log.note(notes.rewind_note(request.id), notes.encode(note))
+        await state.log.committed()
+    await live.dismiss_agent()
+    move = note.replaced.checkpoint, note.restored
+    # First, so that nothing can fail between the files' going back and the memory's.
+    changes = await repository.changes(move, permissions=True)
+    _refuse(state, await repository.apply(move))
+    return changes
+
+
+def _refuse(state: SessionState, conflicts: Sequence[str]) -> None:
+    if conflicts:
+        named = ", ".join(f"{state.log.masker.text(path)!r:.120}" for path in conflicts[:_NAMED_CONFLICTS])
+        more = len(conflicts) - _NAMED_CONFLICTS
+        raise FailedPrecondition(
+            "REWIND_CONFLICT",
+            f"Nothing was rewound, because later work conflicts in {named}"
+            f"{f' and {more:,} more files' if more > 0 else ''}. Set force to put the earlier files back all "
+            "the same, which can be undone, or keep_files to rewind only the agent's memory.",
+        )
+
+
+async def _moves(state: SessionState, request: Request) -> list[Move]:
+    store = state.services.store
+    await state.log.committed()
+    timeline = await Timeline.read(store, await store.get_session(state.session.id))
+    if request.turn_id:
+        return await timeline.moves_back_to(request.turn_id)
+    undone = await notes.load(store, state.session.id, notes.rewind_note(request.undo_id), notes.RewindNote)
+    assert undone
+    return await timeline.moves_to_undo(request.undo_id, undone)
+
+
+async def _forgotten(state: SessionState, target: notes.Moment, since: int) -> list[str]:
+    later = [
+        turn.latest.turn_id
+        async for turn in resources(state.services.store, state.session.id, Kind.TURN)
+        if turn.latest.sequence > since and turn.latest.turn_ended.HasField("start_time")
+    ]
+    return [*target.conversation.forgotten_turns, *later]
+
+
+def _keeps_files(request: Request, target: notes.Moment) -> bool:
+    """A rewind that kept the files replaced none, so its undoing brings back none."""
+    return request.keep_files or bool(request.undo_id and not target.checkpoint)
+
+
+async def _settle_target(state: SessionState, request: Request) -> tuple[notes.Moment, int]:
+    _check_possible(state, request)
+    target, since = await _find_target(state, request)
+    _check_settings(state, target)
+    return target, since
+
+
+def _check_possible(state: SessionState, request: Request) -> None:
     if bool(request.turn_id) == bool(request.undo_id):
         raise InvalidArgument("BAD_REWIND", "Give either `turn_id` or `undo_id`.")
     if state.session.sandbox.owner_session_id != state.session.id:
@@ -80,7 +168,7 @@ def _check_possible(state: SessionState, request: pb.RewindSessionRequest) -> No
         raise FailedPrecondition("SESSION_BUSY", "A turn is running. Wait for it to end, or cancel it.")
 
 
-async def _find_target(state: SessionState, request: pb.RewindSessionRequest) -> tuple[notes.Moment, int]:
+async def _find_target(state: SessionState, request: Request) -> tuple[notes.Moment, int]:
     """The moment, and a sequence such that the turns that ended after it came after that moment."""
     store, session_id = state.services.store, state.session.id
     if request.undo_id:
@@ -100,11 +188,17 @@ async def _find_target(state: SessionState, request: pb.RewindSessionRequest) ->
     return moment, since
 
 
-def _check_settings(state: SessionState, moment: notes.Moment) -> None:
-    """The agent of that moment must be able to keep what has been set since, such as a permission rule."""
+def _session_at(state: SessionState, moment: notes.Moment) -> tuple[pb.Session, bool]:
+    """A copy with the agent of that moment, and whether that is another."""
     session = pb.Session()
     session.CopyFrom(state.session)
-    if not choices.restore(session, moment.settings, moment.own_settings):
+    return session, choices.restore(session, moment.settings, moment.own_settings)
+
+
+def _check_settings(state: SessionState, moment: notes.Moment) -> None:
+    """The agent of that moment must be able to keep what has been set since, such as a permission rule."""
+    session, swaps = _session_at(state, moment)
+    if not swaps:
         return
     try:
         settings.settle_session(state.services, session, state.secrets())
@@ -113,14 +207,22 @@ def _check_settings(state: SessionState, moment: notes.Moment) -> None:
         raise type(error)(error.reason, f"The rewind would go back to {back_to}. {error.message}") from None
 
 
-def _check_files(registry: Registry, state: SessionState, moment: notes.Moment) -> None:
+def _check_checkpoint(state: SessionState, moment: notes.Moment) -> None:
     if not moment.checkpoint:
         raise NoCheckpoint(
             "The workspace was not checkpointed at that moment. Set keep_files to rewind only the agent's "
             f"memory. {state.session.checkpoints_off}".strip()
         )
+
+
+async def _folder_of(state: SessionState) -> Folder:
+    sandbox = state.session.sandbox
+    return Folder(sandbox, (await state.services.workspaces.provider(sandbox.provider)).local_workspace)
+
+
+def _check_alone(registry: Registry, folder: Folder) -> None:
     for other in (live.state for live in registry.live_sessions()):  # a child or a fork, say
-        if other.session.cwd == state.session.cwd and (other.running or other.queue):
+        if folder.is_used_by(other.session) and (other.running or other.queue):
             raise FailedPrecondition(
                 "SESSION_BUSY",
                 f"The session {other.session.id!r} has a turn in the same workspace. Wait for it to end, or "

@@ -7,8 +7,7 @@ from sandlot_server.errors import NotFound
 from sandlot_server.sessions import notes
 from sandlot_server.sessions.services import Services
 from sandlot_server.workspaces import archives
-from sandlot_server.workspaces.checkpoints.git import NoCheckpoint
-from sandlot_server.workspaces.checkpoints.repository import Repository
+from sandlot_server.workspaces.checkpoints import NoCheckpoint, Repository
 
 
 async def inherit_checkpoints(services: Services, source: pb.Session, fork: pb.Session) -> bool:
@@ -39,7 +38,6 @@ async def copy_files(services: Services, source: pb.Session, fork: pb.Session, t
                 await new.files.delete(".git")
     if checkpoint:
         repository = await _repository(services, fork)
-        await repository.take(also=checkpoint.decode())
         await repository.restore(checkpoint.decode())
 
 
