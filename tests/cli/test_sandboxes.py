@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.box import Box
 from tests.support.sandboxes import Sleepers
-from tests.support.server import until
+from tests.support.server import DEFAULT_PROVIDER, until
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def box(server):
 
 
 def test_sandboxes_and_their_processes_are_managed(cli, server, work):
-    assert "host (default)" in cli("sandboxes", "providers").out
+    assert f"{DEFAULT_PROVIDER} (default)" in cli("sandboxes", "providers").out
     assert cli("sandboxes", "create", "--id", "box", "--workspace", ".", "--label", "a=b").out == "box\n"
     assert json.loads(cli("sandboxes", "list", "--json").out)["workspace"] == str(work)
     job = cli("exec", "box", "--detach", "-e", "A=said", "touch made; echo $A; exec sleep 600").out.strip()

@@ -29,6 +29,8 @@ _NO_CGROUPS = (
 
 
 class BubblewrapSandbox(LocalSandbox):
+    stops_setuid = True
+
     def __init__(
         self,
         site: Site,

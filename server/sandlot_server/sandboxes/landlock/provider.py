@@ -40,11 +40,13 @@ class Machine(NamedTuple):
 
 
 class LandlockSandbox(LocalSandbox):
+    stops_setuid = True
+
     def __init__(self, site: Site, record: pb.Sandbox, launcher: Launcher, machine: Machine) -> None:
         super().__init__(site, record)
         self._launcher = launcher
         self._machine = machine
-        self._base = inherited_variables(site.environ) | machine.env
+        self._base = {**inherited_variables(site.environ), **machine.env}
 
     async def _start(self, command: Command, cwd: str, home: str) -> Process:
         workspace = Path(self.workspace)

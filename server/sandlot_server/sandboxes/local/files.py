@@ -54,7 +54,7 @@ def _info(path: str, status: os.stat_result, name: str, folder: int) -> FileInfo
     kind = _KINDS.get(stat.S_IFMT(status.st_mode))
     target = os.readlink(name, dir_fd=folder) if kind == "symlink" else ""
     mode = stat.S_IMODE(status.st_mode)
-    return FileInfo(path, kind or "other", status.st_size, mode, status.st_mtime_ns, target)
+    return FileInfo(path, kind or "other", status.st_size, mode, status.st_mtime_ns, target, status.st_ino)
 
 
 class LocalFiles:

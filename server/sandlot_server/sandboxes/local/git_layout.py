@@ -22,14 +22,20 @@ class Repository(NamedTuple):
 def around(site: Site, workspace: Path) -> Repository:
     # A repository of dotfiles must not open up the whole home folder.
     too_wide = {site.user_home, *site.user_home.parents, site.data_dir}
+    roots = site.config.workspace_roots
+
+    def may_see(folder: Path) -> bool:
+        in_roots = roots is None or any(folder.is_relative_to(root.resolve()) for root in roots)
+        return folder not in too_wide and (in_roots or folder.is_relative_to(site.folder("")))
+
     for top in (workspace, *workspace.parents):
-        if top in too_wide:
+        if top != workspace and not may_see(top):
             break
         if not os.path.lexists(top / ".git"):
             continue
         if (common := _common_folder(site, top)) is None:
             break
-        checkouts = {top, common.parent if common.name == ".git" else top} - too_wide
+        checkouts = filter(may_see, {top, common.parent if common.name == ".git" else top})
         return Repository(
             tuple(sorted(folder for folder in checkouts if not folder.is_relative_to(workspace))),
             () if common.is_relative_to(workspace) else (common,),

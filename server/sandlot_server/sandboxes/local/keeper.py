@@ -6,7 +6,7 @@ own unreaped children, whose ids cannot have been reused. Forking here is cheap 
 server with its threads. It runs with no site packages.
 
     request:  one byte with descriptors (control, stdin, stdout, stderr, namespaces..., ruleset), then a Spec
-    replies:  lines on control: "started" or "failed ERRNO STEP", then "exit CODE", then "clean"
+    replies:  lines on control: "started KEEPER_PID" or "failed ERRNO STEP", then "exit CODE", then "clean"
     commands: one byte for each signal to send
 """
 
@@ -138,7 +138,7 @@ class Keeper:
             become(self.spec, stdio, namespaces, report)
         for descriptor in (report, *stdio, *namespaces):
             os.close(descriptor)
-        self.say(os.read(failure, 100).decode() or "started")
+        self.say(os.read(failure, 100).decode() or f"started {os.getpid()}")
 
     def say(self, line: str) -> None:
         try:

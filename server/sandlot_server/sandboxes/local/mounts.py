@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 
 from sandlot_server.errors import FailedPrecondition
 from sandlot_server.sandboxes.contract import Site
-from sandlot_server.sandboxes.local import git_layout
+from sandlot_server.sandboxes.local import git_layout, git_programs
+from sandlot_server.sandboxes.local.git_search import Search, add_pointer
 
 
 class Mount(NamedTuple):
@@ -71,9 +72,24 @@ def plan(
     if access(site.agents_dir) == "write":
         site.agents_dir.mkdir(parents=True, exist_ok=True)
         protect(site.agents_dir, "read")
+    for path in _run_by_git(site, workspace, repository):
+        if path != workspace and access(path) == "write" and path.exists() and not path.is_symlink():
+            protect(path, "read")
     mounts.append(Mount(home, "write"))
     widen(wanted, "read")
     return sorted({mount.path: mount for mount in mounts[len(system) :]}.values(), key=_depth)
+
+
+def _run_by_git(site: Site, workspace: Path, repository: git_layout.Repository) -> list[Path]:
+    """Of the workspace's own repository, with its submodules and worktrees. The guard sees to the rest."""
+    own = workspace / ".git"
+    found = Search().run([*repository.git_folders, *([own] if own.is_dir() and not own.is_symlink() else [])])
+    for checkout in (workspace, *repository.checkouts):
+        add_pointer(found, checkout / ".git")
+    spots = git_programs.spots(site, workspace, found)
+    return sorted(
+        [*(path for path in spots if spots[path].role != "way"), *filter(Path.is_file, found.pointers)]
+    )
 
 
 def _depth(mount: Mount) -> int:

@@ -18,7 +18,7 @@ from sandlot_server.sandboxes import commands
 from sandlot_server.sandboxes.contract import TerminalSize
 from sandlot_server.sandboxes.local.launcher import Launcher
 from sandlot_server.sandboxes.local.pipes import PipeReader, PipeWriter, TerminalWriter
-from sandlot_server.sandboxes.local.strays import MARK_VARIABLE, kill_marked
+from sandlot_server.sandboxes.local.strays import MARK_VARIABLE, any_below, kill_marked
 
 _STDOUT_BYTES = 256 * 1024  # lets a fast writer go on while a batch is being stored
 
@@ -165,6 +165,10 @@ class LocalProcess:
                 *lines, self._unparsed = (self._unparsed + (data or b"ended\n")).split(b"\n")
                 for word, *rest in (line.decode().split() for line in lines):
                     self._heard[word] = rest
+
+    def has_strays(self) -> bool:
+        keeper = self._heard.get("started")
+        return bool(keeper and "ended" not in self._heard and any_below(int(keeper[0]), self._start.wrappers))
 
     async def signal(self, number: int) -> None:
         commands.check_signal(number)

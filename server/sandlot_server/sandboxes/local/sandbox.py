@@ -18,6 +18,7 @@ from sandlot_server.sandboxes.contract import Command, Findings, Home, Process, 
 from sandlot_server.sandboxes.local import git_config
 from sandlot_server.sandboxes.local.files import LocalFiles
 from sandlot_server.sandboxes.local.paths import remove_folder
+from sandlot_server.sandboxes.local.process import LocalProcess
 from sandlot_server.sandboxes.local.survey import take_survey
 from sandlot_server.sandboxes.tasks import in_background
 
@@ -34,6 +35,8 @@ def _home_folder(site: Site, sandbox_id: str, session_id: str) -> Path:
 
 
 class LocalSandbox(ABC):
+    stops_setuid = False  # whether its commands are kept from making setuid files
+
     def __init__(self, site: Site, record: pb.Sandbox, hidden: Collection[Path] = ()) -> None:
         self.site = site
         self.record = record
@@ -53,6 +56,10 @@ class LocalSandbox(ABC):
 
     async def memory_kills(self) -> int:
         return 0
+
+    def has_strays(self) -> bool:
+        """Whether something that a command started in the background is still running."""
+        return any(isinstance(process, LocalProcess) and process.has_strays() for process in self._processes)
 
     def _gone(self, process: Process) -> None:
         self._processes.discard(process)
