@@ -10,8 +10,10 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from sandlot import v1 as pb
+from sandlot_server.agents.acp.launch import plain_variables
 from sandlot_server.agents.contract import Adapter
 from sandlot_server.agents.install import Installer, Program, Progress, release_of, with_release
+from sandlot_server.agents.install.own_program import own_program
 from sandlot_server.config import AgentConfig
 from sandlot_server.errors import FailedPrecondition, InvalidArgument, SandlotError, suggest
 from sandlot_server.sandboxes.contract import Sandbox
@@ -74,13 +76,15 @@ class Catalog:
         """How to run the agent, once it is installed if need be."""
         adapter, config = self.get(agent_id), self.config(agent_id)
         if adapter.package:
-            return replace(await self._installer.ensure(adapter.package, progress), env=config.env)
+            program = await self._installer.ensure(adapter.package, progress)
+            return Program(program.command, [*program.mounts, *(config.mounts or ())], config.env)
         if command := self._find(adapter.command):
-            files = [Path(word) for word in command if word.startswith("/") and os.access(word, os.F_OK)]
-            mounts = {path for file in files if file.is_file() for path in (file, file.resolve())}
-            return Program(command, sorted(mounts), config.env)
+            path = config.env.get("PATH", self._path)
+            program = await own_program(command, path, self._installer.node_tools, progress)
+            mounts = program.mounts if config.mounts is None else [*config.mounts, Path(command[0])]
+            return Program(command, mounts, {**plain_variables(config), **program.env})
         if config.command:  # it may be in the sandbox's image; if not, starting it says so
-            return Program(config.command, env=config.env)
+            return Program(config.command, config.mounts or (), plain_variables(config))
         raise FailedPrecondition(
             "AGENT_NOT_INSTALLED",
             f"Sandlot cannot install {adapter.title}, and {adapter.command[0]} is not on the server's PATH. "
@@ -95,7 +99,7 @@ class Catalog:
 
         adapter, config = self.get(agent_id), self.config(agent_id)
         if not adapter.package:
-            return Program(adapter.command, env=config.env)
+            return Program(adapter.command, env=plain_variables(config))
         installer = RemoteInstaller(*self._places, sandbox, folder, progress)
         return replace(await installer.ensure(adapter.package), env=config.env)
 
@@ -109,6 +113,8 @@ class Catalog:
         adapter = replace(self._load(model), id=agent_id)
         if model != agent_id:
             adapter = replace(adapter, title=agent_id, verified=adapter.verified and not config.command)
+        if config.api:
+            adapter = replace(adapter, apis=(config.api,))
         if config.state_paths:
             adapter = replace(adapter, state_paths=[str(PurePosixPath(path)) for path in config.state_paths])
         if config.command:
@@ -168,6 +174,20 @@ class Catalog:
             raise mistake(f"unknown protocol. {suggest(protocol, {ACP, *BUILT_IN, *self._plug_ins})}")
         if protocol == ACP and not config.command:
             raise mistake('an ACP agent needs a command, such as command = ["my-agent", "--acp"].')
+        if protocol != ACP and (key := "mode" if config.mode else "api" if config.api else ""):
+            raise mistake(f'`{key}` is only for an agent with protocol = "acp". Remove it.')
+        takes_address = any("{base_url}" in value for value in config.env.values())
+        if config.api and not takes_address:
+            raise mistake(
+                'with `api`, `env` must pass the endpoint on, as in OPENAI_BASE_URL = "{base_url}".'
+            )
+        if protocol == ACP and takes_address and not config.api:
+            raise mistake(
+                '`env` has {base_url}. Name the API that the agent speaks, as in api = "openai-chat".'
+            )
+        for mount in config.mounts or ():
+            if not mount.exists():
+                raise mistake(f"mounts has {str(mount)!r}, which does not exist.")
         for path in map(PurePosixPath, config.state_paths):
             if path.is_absolute() or ".." in path.parts or not path.parts or path.parts[0] == "~":
                 raise mistake(f'state_paths has {str(path)!r}. Give a path under HOME, such as ".my-agent".')

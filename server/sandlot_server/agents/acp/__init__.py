@@ -1,13 +1,14 @@
 """Any agent that speaks version 1 of the Agent Client Protocol. A preset subclasses its translator."""
 
 from sandlot import v1 as pb
+from sandlot_server.agents.acp.launch import launch
 from sandlot_server.agents.acp.translator import AcpTranslator
-from sandlot_server.agents.contract import Adapter, Feature, Launch
+from sandlot_server.agents.contract import Adapter, Feature
 
 ADAPTER = Adapter(
     id="acp",
     title="ACP agent",
-    launch=lambda setup: Launch(setup.command),
+    launch=launch,
     translator=AcpTranslator,
     native=frozenset(
         {
@@ -33,6 +34,7 @@ ADAPTER = Adapter(
     verified=False,
     note=(
         "The features are those of the protocol. A setting that this agent turns out to lack fails its start "
-        "or its turn. The agent chooses what it asks permission for, and rules govern only that."
+        "or its turn. It is put in a mode in which it asks, if it has one. If it runs a call unasked that a "
+        "DENY or ASK rule or plan mode covers, the turn is stopped."
     ),
 )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from sandlot import v1 as pb
+from sandlot_server.agents.acp import habits
 from sandlot_server.agents.acp.failures import AUTH_REQUIRED, describe, failure
 from sandlot_server.agents.acp.fields import table, text
 from sandlot_server.agents.acp.settings import Selector, Settings
@@ -27,7 +28,9 @@ class Handshake:
         self.wanted = wanted
         self.session_id = session_id  # given: the session to resume
         self.login: Json = {}  # the params of `authenticate`, tried once if the agent asks for it
-        self.mode = ""  # one of the agent's own, to start in
+        self.mode: str | None = None  # one of the agent's own, to work in; None finds one in which it asks
+        self.banner = ""
+        self._options: Json = {}
         self.capabilities: Json = {}
         self.settings = Settings()
 
@@ -37,6 +40,7 @@ class Handshake:
 
     def _initialized(self, result: Json) -> None:
         self.capabilities = table(result.get("agentCapabilities"))
+        self._options = habits.session_options(result, self.wanted.trust_workspace)
         version = result.get("protocolVersion", PROTOCOL_VERSION)
         remote = [server.name for server in self.wanted.mcp_servers if not server.command]
         if str(version) != str(PROTOCOL_VERSION):
@@ -51,7 +55,7 @@ class Handshake:
 
     def _open(self) -> None:
         servers = [_mcp_server(server, self._speaks_http()) for server in self.wanted.mcp_servers]
-        params = {"cwd": self.wanted.cwd, "mcpServers": servers}
+        params = {"cwd": self.wanted.cwd, "mcpServers": servers, **self._options}
         if not self.session_id:
             self._rpc.request("session/new", params, self._opened, self._not_opened)
             return
@@ -76,20 +80,29 @@ class Handshake:
     def _opened(self, result: Json) -> None:
         self.session_id = self.session_id or text(result.get("sessionId"))
         self.settings.read(result)
+        self.banner = habits.banner(result)
         if self.session_id:
             self._select("model", self.settings.model, self.wanted.model, self._select_effort)
         else:
             self._fail("The agent answered session/new with no sessionId.")
 
     def _select_effort(self) -> None:
-        self._select("effort", self.settings.effort, self.wanted.effort, self._select_mode)
+        self._select(
+            "effort", self.settings.effort, self.wanted.effort, lambda: self.select_mode(self._out.ready)
+        )
 
-    def _select_mode(self) -> None:
-        if self.mode:
+    def select_mode(self, then: Callable[[], None]) -> None:
+        if self.mode and not self.settings.mode:  # it may take one that it does not list
             params = {"sessionId": self.session_id, "modeId": self.mode}
-            self._request("session/set_mode", params, lambda _: self._out.ready())
+            self._request("session/set_mode", params, lambda _: then())
         else:
-            self._out.ready()
+            mode = self.settings.asking_mode() if self.mode is None else self.mode
+            self._select("mode", self.settings.mode, mode, then)
+
+    @property
+    def has_left_its_mode(self) -> bool:
+        wanted = self.settings.asking_mode() if self.mode is None else self.mode
+        return bool(wanted and self.settings.mode and self.settings.mode.current != wanted)
 
     def _select(self, setting: str, selector: Selector | None, value: str, then: Callable[[], None]) -> None:
         if not value or (selector and selector.current == value):

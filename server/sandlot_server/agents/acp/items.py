@@ -76,7 +76,7 @@ class Items:
         self._out.complete_item(call.key, pb.Item(tool_call=now, status=status), self.parent)
 
     def awaiting_permission(self, update: Json) -> tuple[str, pb.ToolCall]:
-        call, now = self._patch(str(update.get("toolCallId", new_key())), update)
+        call, now = self._patch(str(update.get("toolCallId", new_key())), update | {"has_asked": True})
         call.fields.pop("content", None)  # a preview, and not the tool's output
         now.ClearField("output")
         self._show(call, now)

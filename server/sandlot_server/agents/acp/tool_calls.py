@@ -6,6 +6,7 @@ import shlex
 from typing import Any
 
 from sandlot import v1 as pb
+from sandlot_server.agents.acp import habits
 from sandlot_server.agents.acp.fields import block_text, integer, table, tables, text
 from sandlot_server.agents.contract import Json
 from sandlot_server.agents.mapping import change_from_texts, workspace_path
@@ -27,6 +28,14 @@ def patch(fields: Json, update: Json) -> None:
     fields.update((name, value) for name, value in update.items() if value is not None)
     if diffs := [part for part in tables(update.get("content")) if part.get("type") == "diff"]:
         fields["diffs"] = diffs
+    meta = table(update.get("_meta"))
+    if name := habits.tool_name(meta):
+        fields["name"] = name
+    # Zed's extension for a command's output and its end, which some agents use unasked.
+    if output := text(table(meta.get("terminal_output")).get("data")):
+        fields["terminal_output"] = text(fields.get("terminal_output")) + output
+    if ending := table(meta.get("terminal_exit")):
+        fields["terminal_exit"] = ending
 
 
 def read_call(fields: Json, cwd: str) -> pb.ToolCall:
@@ -44,12 +53,14 @@ def read_call(fields: Json, cwd: str) -> pb.ToolCall:
     if call.name.startswith("mcp__"):
         call.category = pb.ToolCall.MCP
     elif call.category == pb.ToolCall.COMMAND:
-        call.command.CopyFrom(_command(call.title, arguments, table(fields.get("rawOutput"))))
+        call.command.CopyFrom(_command(fields))
     elif call.file_changes:
         call.category = pb.ToolCall.EDIT
     elif call.category in (pb.ToolCall.EDIT, pb.ToolCall.READ):
         paths.append(text(*map(arguments.get, ("path", "file_path", "filePath"))))
     call.paths.extend(dict.fromkeys(workspace_path(path, cwd) for path in paths if path))
+    if kind == "delete" and not call.file_changes:
+        call.file_changes.extend(pb.FileChange(path=path, kind=pb.FileChange.DELETED) for path in call.paths)
     return call
 
 
@@ -63,8 +74,13 @@ def _change(diff: Json, kind: str, cwd: str) -> pb.FileChange:
     )
 
 
-def _command(title: str, arguments: Json, result: Json) -> pb.Command:
+def _command(fields: Json) -> pb.Command:
     """The protocol types none of this, so these are the names that agents use."""
+    title, arguments = text(fields.get("title")), table(fields.get("rawInput"))
+    result = table(fields.get("rawOutput")) | table(fields.get("terminal_exit"))
+    # While the model is still writing the call, its title is a stand-in such as "Terminal".
+    if fields.get("status") == "pending" and not fields.get("has_asked"):
+        title = ""
     if len(title) > 2 and title[0] == title[-1] == "`":
         title = title[1:-1]
     return pb.Command(
@@ -86,6 +102,8 @@ def _line(command: Any) -> str:
 
 
 def _output(fields: Json) -> str:
+    if printed := text(fields.get("terminal_output")):
+        return printed
     blocks = [table(part.get("content")) for part in tables(fields.get("content"))]
     if shown := "\n".join(filter(None, map(block_text, blocks))):
         return shown

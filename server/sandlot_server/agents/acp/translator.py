@@ -9,6 +9,7 @@ from sandlot_server.agents.acp.failures import failure
 from sandlot_server.agents.acp.fields import table, text
 from sandlot_server.agents.acp.handshake import Handshake
 from sandlot_server.agents.acp.items import MESSAGE, THOUGHT, Items, new_key
+from sandlot_server.agents.acp.launch import takes_model_by_variable
 from sandlot_server.agents.acp.requests import Requests
 from sandlot_server.agents.acp.tool_calls import read_call
 from sandlot_server.agents.acp.usage import Cost, read_tokens
@@ -24,7 +25,6 @@ _LIMITS = {
 # An editor's furniture, and echoes of what is in the log already.
 _IGNORED = {
     "available_commands_update",
-    "current_mode_update",
     "session_info_update",
     "user_message_chunk",
     "session_message",
@@ -38,6 +38,11 @@ class AcpTranslator(Translator):
         self.setup, self.out = setup, out
         self.rpc = JsonRpcPeer(out.send)
         self.handshake = Handshake(self.rpc, out, setup.session, session_id)
+        self.handshake.mode = setup.config.mode or None
+        if takes_model_by_variable(setup.config):
+            self.handshake.wanted = pb.Session()
+            self.handshake.wanted.CopyFrom(setup.session)
+            self.handshake.wanted.ClearField("model")
         self.items = Items(out, self.read_call)
         self.requests = Requests(self.rpc, out)
         # By method. Each takes the request's id and its params; a notification's id is None.
@@ -86,7 +91,17 @@ class AcpTranslator(Translator):
         ]
         blocks.append({"type": "text", "text": guard + prompt.text})
         params = {"sessionId": self.handshake.session_id, "prompt": blocks}
-        self.rpc.request("session/prompt", params, self.prompt_answered, self.prompt_failed)
+
+        def send() -> None:
+            if self.requests.cancelling:
+                self.finish(pb.Turn.CANCELLED)
+            else:
+                self.rpc.request("session/prompt", params, self.prompt_answered, self.prompt_failed)
+
+        if self.handshake.has_left_its_mode:  # an agent can change it by itself
+            self.handshake.select_mode(send)
+        else:
+            send()
 
     def interrupt(self) -> None:
         self.rpc.notify("session/cancel", {"sessionId": self.handshake.session_id})
@@ -109,7 +124,9 @@ class AcpTranslator(Translator):
 
     def update(self, items: Items, update: Json) -> None:
         kind = text(update.get("sessionUpdate"))
-        if kind in (MESSAGE, THOUGHT):
+        if self.handshake.banner and table(update.get("content")).get("text") == self.handshake.banner:
+            self.handshake.banner = ""
+        elif kind in (MESSAGE, THOUGHT):
             items.chunk(kind, update)
         elif kind in ("tool_call", "tool_call_update"):
             items.tool_call(update)
@@ -188,6 +205,9 @@ class AcpTranslator(Translator):
         kind = update.get("sessionUpdate")
         if kind == "config_option_update" and items is self.items:
             self.handshake.settings.read(update)
+        elif kind == "current_mode_update":
+            if items is self.items and (selector := self.handshake.settings.mode):
+                selector.current = text(update.get("currentModeId"), update.get("modeId"))
         elif kind == "usage_update" and items is self.items:
             self.usage_update(update)
         elif self._replaying or (items and kind in ("config_option_update", "usage_update")):
@@ -244,6 +264,8 @@ class AcpTranslator(Translator):
 
     def model(self) -> str:
         selector = self.handshake.settings.model
+        if takes_model_by_variable(self.setup.config) and self.setup.session.model:
+            return self.setup.session.model
         return selector.current if selector else self.setup.session.model
 
     def _remember(self) -> None:

@@ -38,7 +38,7 @@ class Installer:
     def __init__(self, agents_dir: Path, environ: Mapping[str, str], machine: Machine | None = None) -> None:
         self._agents_dir = agents_dir
         self._env = steps.client_environment(environ)
-        self._node_tools = NodeTools(agents_dir, environ)
+        self.node_tools = NodeTools(agents_dir, environ)
         self._machine = machine or this_machine()
 
     def has(self, package: NpmPackage) -> bool:
@@ -48,7 +48,7 @@ class Installer:
     async def ensure(self, package: NpmPackage, progress: Progress) -> Program:
         build = self._machine.build_of(package)
         folder = self._folder(build)
-        node = await self._node_tools.node(build.node, progress) if build.node else None
+        node = await self.node_tools.node(build.node, progress) if build.node else None
         runner = [str(node.executable)] if node else []
 
         async def fill(staging: Path) -> None:
@@ -63,7 +63,7 @@ class Installer:
         return self._agents_dir / folder_name(build)
 
     async def _download(self, build: NpmPackage, staging: Path, progress: Progress) -> None:
-        npm = await self._node_tools.npm(progress)
+        npm = await self.node_tools.npm(progress)
         progress(f"Downloading {_spec(build)}")
         argv = [*npm, "install", "--prefix", str(staging), *_NPM_OPTIONS, _spec(build)]
         try:
