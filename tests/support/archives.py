@@ -1,17 +1,20 @@
 """Exports and imports sessions, and takes archives apart and puts them together."""
 
 import io
+import json
 import zipfile
 import zlib
 from contextlib import suppress
 
 from sandlot import v1 as pb
+from sandlot_server.sessions.agent.snapshots import to_chunks
+from sandlot_server.sessions.writing.truncation import content_id
 
 PIECE_BYTES = 1 << 16
 
 
-def download(session, format="ARCHIVE"):
-    return b"".join(piece.data for piece in session.call("ExportSession", format=format))
+def download(session, format="ARCHIVE", **fields):
+    return b"".join(piece.data for piece in session.call("ExportSession", format=format, **fields))
 
 
 def upload(server, archive, **fields):
@@ -39,3 +42,18 @@ def pack(members, compressed=False):
         for name, data in members.items():
             zipped.writestr(name, data)
     return file.getvalue()
+
+
+def with_memory(archive, edit, **manifest_fields):
+    """The archive after `edit` has changed the agent's latest files, which it gets and gives by path."""
+    members = unpack(archive)
+    manifest = json.loads(members["manifest.json"]) | manifest_fields
+    snapshot = json.loads(members[name := f"snapshots/{manifest['latest_snapshot']}"])
+    files = {
+        path: b"".join(zlib.decompress(members[f"contents/{each}"]) for each in ids)
+        for path, ids in snapshot["files"].items()
+    }
+    for path, data in edit(files).items():
+        snapshot["files"][path] = list(map(content_id, chunks := to_chunks(data)))
+        members |= {f"contents/{content_id(chunk)}": chunk for chunk in chunks}
+    return pack(members | {name: json.dumps(snapshot), "manifest.json": json.dumps(manifest)})

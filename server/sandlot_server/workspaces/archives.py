@@ -7,7 +7,7 @@ import posixpath
 import tarfile
 import tempfile
 import zlib
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -18,6 +18,8 @@ from sandlot_server.errors import FailedPrecondition, InvalidArgument, NotFound,
 from sandlot_server.sandboxes.contract import FileInfo, Files
 
 MAX_ENTRIES = 200_000
+
+Changes = Mapping[tarfile.TarInfo, bytes | None]  # other content for some members, or None to leave one out
 
 _PIECE_BYTES = 256 * 1024
 _BLOCK = tarfile.BLOCKSIZE
@@ -82,7 +84,12 @@ async def _entry(files: Files, name: str, info: FileInfo) -> AsyncGenerator[byte
 
 
 async def unpack(
-    files: Files, path: str, pieces: AsyncIterable[bytes], scratch: Path, max_bytes: int
+    files: Files,
+    path: str,
+    pieces: AsyncIterable[bytes],
+    scratch: Path,
+    max_bytes: int,
+    vet: Callable[[tarfile.TarFile], Changes] = lambda _: {},
 ) -> pb.UploadArchiveResponse:
     """Writes nothing until the whole archive has arrived and been checked. A hard link becomes a copy."""
     with _Spool(scratch) as received, _Spool(scratch) as plain:
@@ -91,6 +98,7 @@ async def unpack(
                 _require_within(received.tell() + len(piece), max_bytes)
                 await anyio.to_thread.run_sync(received.write, piece)
             archive = await anyio.to_thread.run_sync(_check, received, plain, max_bytes)
+            changes = await anyio.to_thread.run_sync(vet, archive)
         except (
             tarfile.TarError,
             gzip.BadGzipFile,
@@ -109,6 +117,8 @@ async def unpack(
         links: dict[str, set[str]] = {}  # that were there before, by folder
         for member in archive:
             target = posixpath.join(path, member.name)
+            if member in changes and changes[member] is None:
+                continue
             if member.isdir():
                 await files.mkdir(target)
             elif member.issym():
@@ -119,9 +129,11 @@ async def unpack(
                     links[folder] = await _links_in(files, folder)
                 if name in links[folder]:  # a write would follow it
                     await files.delete(target)
-                content = archive.extractfile(member)
+                content = (
+                    io.BytesIO(changes[member] or b"") if member in changes else archive.extractfile(member)
+                )
                 assert content
-                small = member.isreg() and member.size <= _PIECE_BYTES
+                small = member.isreg() and member.size <= _PIECE_BYTES and member not in changes
                 data = content.read(_PIECE_BYTES) if small else _pieces(content)
                 await files.write(target, data, mode=member.mode & 0o777)
                 total.size_bytes += content.tell()

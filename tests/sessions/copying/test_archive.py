@@ -72,7 +72,7 @@ def test_over_http_the_secrets_follow_the_import_and_no_agent_starts_without_the
     archive = download(server.session("keeper", mcp_servers=[tracker], secrets={"PASSWORD": SECRET}))
     headers = {"Authorization": f"Bearer {server.token}", "Content-Type": "application/zip"}
     with build_opener(ProxyHandler({})).open(
-        Request(f"{server.http_url}/v1/sessions:import?id=copy", archive, headers)
+        Request(f"{server.http_url}/v1/sessions:import?id=copy&trustSettings=true", archive, headers)
     ) as reply:
         copy = server.driver(json.load(reply)["id"], via="http")
     result = copy.run("SAY hello")
@@ -172,7 +172,7 @@ def test_a_flipped_bit_is_refused_or_changes_nothing(server, session):
 
 
 def test_an_archive_from_a_newer_version_asks_for_an_upgrade_whatever_else_has_changed(server, session):
-    newer = with_manifest(sandlot_archive=2, conversation="reshaped")(unpack(download(session)))
+    newer = with_manifest(sandlot_archive=3, conversation="reshaped")(unpack(download(session)))
     with refused("FAILED_PRECONDITION", "ARCHIVE_TOO_NEW", saying="Upgrade"):
         upload(server, pack(newer | {"novelty": b""}), id="copy")
 

@@ -13,7 +13,7 @@ def prompts(session):
     return [turn.prompt for turn in session.call("ListTurns").turns]
 
 
-def test_a_fork_has_the_log_the_settings_and_the_usage_of_its_moment(session):
+def test_a_fork_has_the_log_the_model_and_the_usage_of_its_moment(session):
     session.run("SAY one\nUSAGE 10 1")
     turn = session.run("SAY two\nUSAGE 10 1").turn
     session.update(model="large")
@@ -24,6 +24,18 @@ def test_a_fork_has_the_log_the_settings_and_the_usage_of_its_moment(session):
     assert made.usage.input_tokens == 20
     assert prompts(fork) == prompts(session)[:2]
     assert fork.ask("RECALL") == "\n".join(prompts(session)[:2])
+
+
+def test_a_fork_has_the_settings_that_were_changed_since_its_turn(server):
+    session = server.session("keeper", permission_policy={"default_action": "ALLOW"}, env={"OLD": "x"})
+    turn = session.run("SAY one").turn
+    session.update(permission_policy={"default_action": "DENY"}, env={}, budget={"max_tool_calls": 5})
+    session.update(model="large")
+    latest, named, now = session.fork(), session.fork(turn_id=turn.id), session.get()
+    for made in (latest.get(), named.get()):
+        assert (made.permission_policy, made.env, made.budget) == (now.permission_policy, {}, now.budget)
+    assert (latest.get().model, named.get().model) == ("large", "")
+    assert latest.ask("RECALL") == "SAY one"
 
 
 def test_by_default_it_is_made_at_the_last_turn_that_ended_even_while_another_runs(session):
@@ -68,11 +80,13 @@ def test_a_fork_from_before_a_swap_has_the_earlier_agent_and_its_own_memory(sess
     assert select(fork.events(), "notice") == []
 
 
-def test_right_after_a_swap_the_last_turn_is_still_the_default(session):
+def test_right_after_a_swap_a_fork_has_the_new_agent(session):
     session.ask("SAY one")
     session.update(agent="fake")
     fork = session.fork()
-    assert (fork.get().agent, fork.ask("RECALL")) == ("keeper", "SAY one")
+    assert fork.get().agent == "fake"
+    assert [notice.kind for notice in select(fork.events(), "notice")] == [pb.Notice.HANDOVER]
+    assert "Assistant: one" in fork.ask("ECHO")
     session.ask("SAY two")
     with refused("INVALID_ARGUMENT", "UNSUPPORTED_FEATURE", saying="'fork'"):
         session.fork()

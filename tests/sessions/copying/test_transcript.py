@@ -45,3 +45,16 @@ def test_an_empty_session_gives_an_empty_file_and_an_unknown_format_is_refused(s
         download(session, 99)
     with refused("NOT_FOUND"):
         download(server.driver("absent"), "JSONL")
+
+
+def test_markdown_lists_each_turns_changed_files_and_marks_the_rewound_turns(server):
+    session = server.session("keeper", permission_policy=ALLOW_ALL)
+    session.ask("RUN seq 3 > a.txt")
+    turn = session.run(r"RUN echo 1 > a.txt; printf '\0' > \`b\`").turn
+    rewind = session.call("RewindSession", turn_id=turn.id)
+    _, kept, rewound = download(session, "MARKDOWN").decode().split("\n## User")
+    assert kept.endswith("### Changed files\n\n- `a.txt`: added, +3 -0\n") and "rewound" not in kept
+    assert rewound.startswith(" (rewound)\n\n*This turn was rewound.")
+    assert "- `a.txt`: modified, +0 -2\n" in rewound and "- `` `b` ``: added, binary\n" in rewound
+    session.call("RewindSession", undo_id=rewind.id)
+    assert b"rewound" not in download(session, "MARKDOWN")

@@ -1,18 +1,22 @@
-"""A fork is the log up to a turn's end, with the snapshot of the agent's own state from that moment."""
+"""A fork is the log up to a turn's end, with the agent's memory of that moment and the present settings."""
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Feature
-from sandlot_server.errors import FailedPrecondition
+from sandlot_server.errors import FailedPrecondition, SandlotError
 from sandlot_server.sessions import notes
+from sandlot_server.sessions.agent.slot import handover_notice
 from sandlot_server.sessions.commands.lifecycle import same_session
+from sandlot_server.sessions.commands.settings import settle_session
 from sandlot_server.sessions.copying import workspace
 from sandlot_server.sessions.copying.draft import Draft, build, sandbox_like
+from sandlot_server.sessions.delegation.inheritance import as_of_now
 from sandlot_server.sessions.features import require
 from sandlot_server.sessions.ids import chosen_id
 from sandlot_server.sessions.reading.content import content_ids, read_whole, scan
 from sandlot_server.sessions.reading.queries import not_found
 from sandlot_server.sessions.registry import Registry
 from sandlot_server.sessions.services import Services
+from sandlot_server.sessions.strategy import choices
 from sandlot_server.store.contract import Kind, Resource, Store
 
 
@@ -28,15 +32,20 @@ async def _fork(services: Services, request: pb.ForkSessionRequest) -> None:
     fingerprint = services.vault.fingerprint(request)
     if await same_session(services, request.id, fingerprint):
         return
-    current = await store.get_session(source_id)
-    turn, snapshot = await _fork_point(services, current, request.turn_id)
+    current, source_note = await as_of_now(services, source_id), await notes.of_session(store, source_id)
+    turn, snapshot = await _fork_point(services, current, source_note, request.turn_id)
     note = notes.SessionNote(
         fingerprint=fingerprint,
-        sealed_secrets=(await notes.of_session(store, source_id)).sealed_secrets,
+        sealed_secrets=source_note.sealed_secrets,
+        sealed_masked=source_note.sealed_masked,
         conversation=snapshot.conversation,
         latest_snapshot=turn.latest.turn_id,
     )
-    session = pb.Session(id=request.id)
+    session = pb.Session()
+    session.CopyFrom(current)
+    for name in ("cwd", "sandbox", "sandbox_id", "parent_session_id", "left_out"):
+        session.ClearField(name)
+    session.id, session.forked_from = request.id, source_id
     is_local = (await services.workspaces.provider(current.sandbox.provider)).local_workspace
     if current.sandbox.owner_session_id or request.copy_workspace:
         session.sandbox.CopyFrom(sandbox_like(current))
@@ -48,19 +57,42 @@ async def _fork(services: Services, request: pb.ForkSessionRequest) -> None:
         with_checkpoints = await workspace.inherit_checkpoints(services, current, session)
         if request.copy_workspace or not (is_local or session.sandbox_id == current.sandbox_id):
             await workspace.copy_files(services, current, session, request.turn_id if is_local else "")
-        settings = await _copy_history(store, source_id, turn.latest.sequence, draft, with_checkpoints)
-        for name in ("id", "cwd", "sandbox", "sandbox_id", "secret_names", "parent_session_id"):
-            settings.ClearField(name)
-        session.MergeFrom(settings)
-        session.forked_from, session.secret_names[:] = source_id, current.secret_names
+        then = await _copy_history(store, source_id, turn.latest.sequence, draft, with_checkpoints)
+        session.usage.CopyFrom(then.usage)
+        if request.turn_id:
+            _take_agent_of(services, then, session, note)
+        elif not source_note.ahead_of_snapshot:
+            note.conversation = source_note.conversation
+        elif session.agent != snapshot.agent:
+            note.conversation = snapshot.conversation.anew(needs_handover=True)
+        if session.agent != snapshot.agent:
+            notice = handover_notice(session.agent, snapshot.agent)
+            (event := pb.Event(notice=notice)).time.GetCurrentTime()
+            await draft.add_event(event)
+
+
+def _take_agent_of(
+    services: Services, then: pb.Session, session: pb.Session, note: notes.SessionNote
+) -> None:
+    """As in a rewind, the agent of that moment must be able to keep the present settings."""
+    in_effect, own = (
+        {name: getattr(each, name) for name in choices.FIELDS} for each in (then, choices.own(then))
+    )
+    if choices.restore(session, in_effect, own):
+        try:
+            settle_session(
+                services, session, services.vault.unseal_secrets(note.sealed_secrets), need_keys=False
+            )
+        except SandlotError as error:
+            back_to = choices.describe(choices.of(session))
+            raise type(error)(error.reason, f"That turn ran on {back_to}. {error.message}") from None
 
 
 async def _fork_point(
-    services: Services, session: pb.Session, turn_id: str
+    services: Services, session: pb.Session, note: notes.SessionNote, turn_id: str
 ) -> tuple[Resource, notes.Snapshot]:
     store = services.store
     if not turn_id:
-        note = await notes.of_session(store, session.id)
         if note.ahead_of_snapshot:  # perhaps by many turns, of an agent whose memory is never saved
             require(services.catalog.get(session.agent), Feature.FORK, "ForkSession")
         turn_id = note.latest_snapshot
@@ -102,6 +134,11 @@ async def _copy_history(
             session.usage.CopyFrom(event.usage_updated.session)
         needed = set(content_ids(event))
         await draft.add_event(event)
+        if with_checkpoints and event.HasField("session_rewound"):
+            name = notes.rewind_note(event.session_rewound.id)
+            if rewind := await notes.load(store, source_id, name, notes.RewindNote):
+                rewind.sequence = draft.sequence
+                await draft.add_note(name, notes.encode(rewind))
         if event.HasField("turn_ended"):
             await _copy_moments(store, source_id, event.turn_id, draft, with_checkpoints)
             name = notes.snapshot_note(event.turn_id)

@@ -1,21 +1,12 @@
-"""A session as one zip file, which another server continues with the agent's real memory.
-
-    manifest.json     a Manifest
-    events            the log: each Event, preceded by its length as a varint
-    contents/ID       stored content, named by its digest
-    snapshots/TURN    a notes.Snapshot as JSON
-
-This is part of the stored format: a change needs a new VERSION, and the older ones must stay readable.
-"""
+"""Makes a session from an archive."""
 
 import hashlib
-import io
 import re
 import tempfile
 import zipfile
 import zlib
 from collections.abc import AsyncIterator, Iterator
-from typing import IO, Annotated
+from typing import IO
 
 import anyio
 import msgspec
@@ -23,24 +14,28 @@ from google.protobuf import proto
 from google.protobuf.message import DecodeError
 
 from sandlot import v1 as pb
-from sandlot_server.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
+from sandlot_server.config.merging import laid_over
+from sandlot_server.errors import FailedPrecondition, ResourceExhausted
 from sandlot_server.sessions import notes
 from sandlot_server.sessions.agent.launching import require_runnable
 from sandlot_server.sessions.commands import settings
 from sandlot_server.sessions.commands.lifecycle import same_session
+from sandlot_server.sessions.copying import carrying, trust
+from sandlot_server.sessions.copying.archive_format import VERSION, WORKSPACE, Manifest, Versioned, damaged
 from sandlot_server.sessions.copying.draft import Draft, build, sandbox_like
 from sandlot_server.sessions.ids import chosen_id
-from sandlot_server.sessions.reading.content import content_ids, read_content, resources, scan
+from sandlot_server.sessions.reading.content import content_ids
 from sandlot_server.sessions.registry import Registry
 from sandlot_server.sessions.services import Services
 from sandlot_server.sessions.strategy import choices
 from sandlot_server.sessions.writing.truncation import content_id
-from sandlot_server.store.contract import Kind
 
-VERSION = 1
-_MEMBER = re.compile(r"manifest\.json|events|contents/[0-9a-f]{32}|snapshots/[\w-]{1,128}", re.ASCII)
+_MEMBER = re.compile(
+    r"manifest\.json|workspace\.tar|events|contents/[0-9a-f]{32}|snapshots/[\w-]{1,128}", re.ASCII
+)
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _MAX_MEMBER_BYTES = 512 << 20  # of those that are read whole
+_MAX_LEFT_OUT = 100
 # zipfile raises a RuntimeError for the features that we never use, such as encryption.
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -52,72 +47,6 @@ _DAMAGE = (
     ValueError,
     RuntimeError,
 )
-
-
-class Versioned(msgspec.Struct):
-    """All that the manifests of every version have in common."""
-
-    sandlot_archive: Annotated[int, msgspec.Meta(ge=1)]
-
-
-class Manifest(Versioned):
-    session: bytes = b""  # the Session as it was
-    conversation: notes.Conversation = msgspec.field(default_factory=notes.Conversation)
-    latest_snapshot: str = ""
-    ahead_of_snapshot: bool = False
-
-
-class _Pipe(io.RawIOBase):
-    """Lets a zip file be sent while it is written."""
-
-    def __init__(self) -> None:
-        self._pieces: list[bytes] = []
-
-    def write(self, data: object) -> int:
-        assert isinstance(data, bytes)
-        self._pieces.append(data)
-        return len(data)
-
-    def drain(self) -> bytes:
-        data, self._pieces = b"".join(self._pieces), []
-        return data
-
-
-async def export_session(services: Services, session_id: str) -> AsyncIterator[bytes]:
-    store, pipe = services.store, _Pipe()
-    note = await notes.of_session(store, session_id)
-    session = await store.get_session(session_id)
-    turns = [
-        (turn.latest.turn_id, turn.latest.sequence, turn.latest.HasField("turn_ended"))
-        async for turn in resources(store, session_id, Kind.TURN)
-    ]
-    if not all(ended and sequence <= session.last_sequence for _, sequence, ended in turns):
-        raise FailedPrecondition("SESSION_BUSY", "A turn is running. Wait for it to end, or cancel it.")
-    manifest = Manifest(
-        VERSION, session.SerializeToString(), note.conversation, note.latest_snapshot, note.ahead_of_snapshot
-    )
-
-    async def events() -> AsyncIterator[bytes]:
-        async for stored in scan(store, session_id, 0, session.last_sequence):
-            proto.serialize_length_prefixed(pb.Event.FromString(stored.data), framed := io.BytesIO())
-            yield framed.getvalue()
-
-    members = {
-        f"contents/{id_}": read_content(store, session_id, id_)
-        for id_ in await store.list_contents(session_id)
-    }
-    with zipfile.ZipFile(pipe, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        archive.writestr("manifest.json", msgspec.json.encode(manifest))
-        for turn_id, _, _ in turns:
-            if snapshot := await store.get_note(session_id, notes.snapshot_note(turn_id)):
-                archive.writestr(f"snapshots/{turn_id}", snapshot)
-        for name, pieces in {"events": events(), **members}.items():
-            with archive.open(name, "w", force_zip64=True) as member:
-                async for piece in pieces:
-                    member.write(piece)
-                    if data := pipe.drain():
-                        yield data
-    yield pipe.drain()
 
 
 async def import_session(registry: Registry, pieces: AsyncIterator[pb.ImportSessionRequest]) -> pb.Session:
@@ -140,7 +69,7 @@ async def import_session(registry: Registry, pieces: AsyncIterator[pb.ImportSess
                 session.id, lambda: _import(services, request, archive, manifest, session)
             )
         except _DAMAGE as error:
-            raise _damaged(str(error)[:200]) from None
+            raise damaged(str(error)[:200]) from None
     await registry.settle(session.id)
     return await services.store.get_session(session.id)
 
@@ -149,18 +78,18 @@ def _read_manifest(services: Services, archive: zipfile.ZipFile) -> tuple[Manife
     for member in archive.infolist():
         # Reading such a member would raise an OSError, which could not be told from a failing disk.
         if member.compress_type not in _METHODS or not 0 <= member.header_offset < archive.start_dir:
-            raise _damaged(f"{member.filename[:200]!r} cannot be read")
-        if member.filename != "events" and member.file_size > _MAX_MEMBER_BYTES:
-            raise _damaged(f"{member.filename[:200]!r} is too large")
+            raise damaged(f"{member.filename[:200]!r} cannot be read")
+        if member.filename not in ("events", WORKSPACE) and member.file_size > _MAX_MEMBER_BYTES:
+            raise damaged(f"{member.filename[:200]!r} is too large")
     _check_size(services, sum(member.file_size for member in archive.infolist()))
     data = archive.read("manifest.json")
     if msgspec.json.decode(data, type=Versioned).sandlot_archive > VERSION:
         raise FailedPrecondition("ARCHIVE_TOO_NEW", "A newer Sandlot made this archive. Upgrade this server.")
     if strange := [name for name in archive.namelist() if not _MEMBER.fullmatch(name)]:
-        raise _damaged(f"it holds {strange[0][:200]!r}, which does not belong in one")
+        raise damaged(f"it holds {strange[0][:200]!r}, which does not belong in one")
     manifest = msgspec.json.decode(data, type=Manifest)
     if not (session := pb.Session.FromString(manifest.session)).agent:
-        raise _damaged("its manifest has no session")
+        raise damaged("its manifest has no session")
     return manifest, session
 
 
@@ -180,17 +109,24 @@ async def _import(
     if await same_session(services, session.id, note.fingerprint):
         return
     secrets = dict(request.secrets)
-    session.sandbox.CopyFrom(request.sandbox if request.HasField("sandbox") else sandbox_like(session))
+    for name in ("secrets", "parent_session_id", "left_out"):
+        session.ClearField(name)
+    left_out = [] if request.trust_settings else trust.vet_settings(session)
+    its_sandbox = sandbox_like(session)
+    # Another provider may be unable to keep the archive's settings.
+    keeps_sandbox = request.trust_settings and request.sandbox.provider in ("", its_sandbox.provider)
+    session.sandbox.CopyFrom(laid_over(its_sandbox, request.sandbox) if keeps_sandbox else request.sandbox)
     session.sandbox_id, session.cwd = "", request.cwd
     if request.endpoint:
         choices.use_endpoint(session, request.endpoint)
     session.secret_names[:] = sorted(secrets)
-    session.ClearField("secrets")
-    session.ClearField("parent_session_id")
     settings.settle_session(services, session, secrets, need_keys=False)  # over HTTP they come later
     note.sealed_secrets = services.vault.seal_secrets(secrets)
 
-    head = session.last_sequence
+    head, names = session.last_sequence, set(archive.namelist())
+    vetter = trust.MemoryVetter(services, lambda id_: archive.read(f"contents/{id_}"))
+    if not request.trust_settings:
+        vetter.vet_conversation(note.conversation)
     async with build(services, session, note) as draft:
         await require_runnable(services, session)
         with archive.open("events") as log:
@@ -200,20 +136,38 @@ async def _import(
             if kind == "snapshots":
                 snapshot = msgspec.json.decode(archive.read(name), type=notes.Snapshot)
                 if outside := [path for path in snapshot.files if not settings.is_inside(path)]:
-                    raise _damaged(f"the path {outside[0][:200]!r} leaves the agent's folder")
+                    raise damaged(f"the path {outside[0][:200]!r} leaves the agent's folder")
                 needed.update(*snapshot.files.values())
+                if not request.trust_settings:
+                    for id_, data in (await anyio.to_thread.run_sync(vetter.vet_snapshot, snapshot)).items():
+                        await draft.add_content(id_, data)
                 await draft.add_note(notes.snapshot_note(key), notes.encode(snapshot))
             elif kind == "contents":
                 data = await anyio.to_thread.run_sync(archive.read, name)
                 if content_id(data) != key:
-                    raise _damaged(f"{name} was changed")
+                    raise damaged(f"{name} was changed")
                 await draft.add_content(key, data)
-        names = set(archive.namelist())
         expected = {f"contents/{id_}" for id_ in needed} | {f"snapshots/{note.latest_snapshot}"} - {
             "snapshots/"
         }
         if missing := expected - names:
-            raise _damaged(f"{min(missing)[:200]} is missing")
+            raise damaged(f"{min(missing)[:200]} is missing")
+        if (
+            not (request.trust_settings or request.HasField("sandbox"))
+            and sandbox_like(session) != its_sandbox
+        ):
+            left_out.append("sandbox")
+        if WORKSPACE in names and request.cwd:
+            left_out.append("workspace")
+        elif WORKSPACE in names:
+            left_out += await carrying.unpack(services, session, archive, manifest.gaps, request)
+        session.left_out.extend(_shortened([*left_out, *vetter.left_out]))
+
+
+def _shortened(names: list[str]) -> list[str]:
+    names = [name[:300] for name in dict.fromkeys(names)]
+    more = len(names) - _MAX_LEFT_OUT
+    return names[:_MAX_LEFT_OUT] + ([f"and {more} more"] if more > 0 else [])
 
 
 def _events(log: IO[bytes]) -> Iterator[pb.Event]:
@@ -231,7 +185,7 @@ async def _copy_events(events: Iterator[pb.Event], head: int, draft: Draft) -> s
             or not event.WhichOneof("payload")
             or event.ByteSize() > 1 << 20
         ):
-            raise _damaged(f"event {draft.sequence + 1} is missing or malformed")
+            raise damaged(f"event {draft.sequence + 1} is missing or malformed")
         if event.HasField("turn_queued") or event.HasField("turn_started"):
             open_turns.add(event.turn_id)
         elif event.HasField("turn_ended"):
@@ -240,7 +194,7 @@ async def _copy_events(events: Iterator[pb.Event], head: int, draft: Draft) -> s
         await draft.add_event(event)
     # An open turn would be run, and importing must run nothing.
     if draft.sequence != head or open_turns:
-        raise _damaged("its log is incomplete")
+        raise damaged("its log is incomplete")
     return needed
 
 
@@ -249,9 +203,3 @@ def _check_size(services: Services, size: int) -> None:
         raise ResourceExhausted(
             "ARCHIVE_TOO_LARGE", f"The archive is over {limit} bytes (limits.max_archive_bytes)."
         )
-
-
-def _damaged(cause: str) -> InvalidArgument:
-    return InvalidArgument(
-        "BAD_ARCHIVE", f"This is not a whole Sandlot archive: {cause}. Export the session again."
-    )
