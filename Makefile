@@ -70,7 +70,7 @@ generate: $(READY) ## Rewrites all that is made from the protos, and the blockin
 	$(BIN)/python proto/export_http.py
 	$(BIN)/python docs/export_agents.py
 	$(BIN)/python clients/python/derive_sync.py
-	$(BIN)/ruff check --quiet --select I,F401,UP028 --fix --unsafe-fixes $(SYNC_CLIENT)
+	$(BIN)/ruff check --quiet --select C416,I,F401,UP028 --fix --unsafe-fixes $(SYNC_CLIENT)
 	$(BIN)/ruff format --quiet $(SYNC_CLIENT)
 
 generate-go: $(READY) ## Needs protoc-gen-go and protoc-gen-go-grpc

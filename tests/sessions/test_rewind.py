@@ -127,7 +127,11 @@ def test_a_rewind_does_not_write_through_a_link(server, tmp_path):
 
 def test_the_servers_own_data_is_never_part_of_a_checkpoint(start_server):
     server = start_server()
-    turn = server.session(cwd=server.folder, sandbox={"provider": "host"}).run("RUN echo '!data' > .gitignore").turn
+    turn = (
+        server.session(cwd=server.folder, sandbox={"provider": "host"})
+        .run("RUN echo '!data' > .gitignore")
+        .turn
+    )
     assert set(kinds(turn.file_changes)) == {".gitignore"}
 
 

@@ -30,6 +30,7 @@ FAKE_AGENTS = f"""
 [agents.{FAKE}]
 protocol = "acp"
 command = {json.dumps([sys.executable, "-SE", str(SUPPORT / "acp_agent.py")])}
+late_output_seconds = 0
 
 [agents.amp]
 command = {json.dumps([sys.executable, "-P", str(SUPPORT / "fake_amp.py")])}

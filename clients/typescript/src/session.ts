@@ -202,8 +202,16 @@ export class Session {
   }
 
   /** An archive that another server can import, or a transcript. */
-  export(format?: pb.ExportSessionRequest_Format, options?: Abortable): Promise<Blob> {
-    return this.#calls.download(this.#stub.exportSession, { sessionId: this.id, format }, options);
+  export(
+    format?: pb.ExportSessionRequest_Format,
+    options: Abortable & { withoutWorkspace?: boolean } = {},
+  ): Promise<Blob> {
+    const { withoutWorkspace, ...rest } = options;
+    return this.#calls.download(
+      this.#stub.exportSession,
+      { sessionId: this.id, format, withoutWorkspace },
+      rest,
+    );
   }
 
   /** An attachment, or the whole of a text that was cut short. */

@@ -86,6 +86,7 @@ class RepositoryUse:
     # What it loads whatever it is told. The core fails the turn if one leads where the agent may not read.
     reads_itself: Sequence[str] = ("AGENTS.md", "AGENT.md", "CLAUDE.md", "GEMINI.md", "QWEN.md")
     settings: Sequence[str] = ()  # the files and folders that it loads with `trust_workspace`
+    commands: Sequence[str] = ()  # among those, the folders of prompts that the core puts in place of `/NAME`
     always_loads_settings: bool = False  # without that too, so the core fails the turn if there are any
 
 
@@ -302,6 +303,8 @@ class Adapter:
     key_refused: str = ""  # what it says on stderr, as it exits, when that key is not accepted
     efforts: Sequence[str] = ()  # the values of `Session.effort`; any if empty
     state_paths: Sequence[str] = ()  # under HOME: the files and folders that are the agent's memory
+    # For each SQLite database among those: the statements that take out the rights which it can hold.
+    state_rights: Mapping[str, Sequence[str]] = field(default_factory=dict)
     skills_path: str = ""  # under HOME: where it looks for NAME/SKILL.md
     login_paths: Sequence[str] = ()  # under HOME: the files that hold a login
     repository: RepositoryUse = RepositoryUse()

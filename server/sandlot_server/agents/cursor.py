@@ -73,6 +73,7 @@ class CursorTranslator(AcpTranslator):
             else:
                 self.prompt(Prompt(_GO_AHEAD))
 
+        self.handshake.mode = "agent"
         params = {"sessionId": self.handshake.session_id, "modeId": "agent"}
         self.rpc.request("session/set_mode", params, carry_out, self.prompt_failed)
 
@@ -146,6 +147,7 @@ ADAPTER = replace(
     login_paths=(".config/cursor/auth.json",),
     repository=RepositoryUse(
         reads_itself=("AGENTS.md", "CLAUDE.md", ".cursorrules", ".cursor/rules"),
+        commands=(".claude/commands", ".cursor/commands"),
         settings=(
             *(f".cursor/{name}" for name in ("mcp.json", "hooks.json", "cli.json", "commands")),
             *(f"{folder}/skills" for folder in (".cursor", ".agents", ".claude", ".codex")),

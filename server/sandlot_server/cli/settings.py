@@ -98,7 +98,9 @@ class SessionOptions:
     def _retry_policy(self) -> pb.RetryPolicy | None:
         if self.retries is None and not self.fallback:
             return None
-        policy = pb.RetryPolicy(max_retries=self.retries)
+        policy = pb.RetryPolicy()
+        if self.retries is not None:
+            policy.max_retries = self.retries
         for agent, _, model in (text.partition(":") for text in self.fallback or ()):
             policy.fallbacks.add(agent=agent, model=model)
         return policy

@@ -13,7 +13,7 @@ from sandlot_server.rpc.dispatch import Call
 from sandlot_server.rpc.streams import download, last_event_id
 from sandlot_server.sessions.commands import directory, lifecycle, turns
 from sandlot_server.sessions.commands.rewind import preview_rewind, rewind_session
-from sandlot_server.sessions.copying import archive, fork, transcript
+from sandlot_server.sessions.copying import exporting, fork, importing, transcript
 from sandlot_server.sessions.core import Core
 from sandlot_server.sessions.profiles import examples, library
 from sandlot_server.sessions.reading import content, paging, queries
@@ -114,7 +114,7 @@ class AgentService:
     def ExportSession(self, request: pb.ExportSessionRequest, _: Call) -> Stream[HttpBody, None]:
         match request.format:
             case request.FORMAT_UNSPECIFIED | request.ARCHIVE:
-                return download("application/zip", archive.export_session(self._services, request.session_id))
+                return download("application/zip", exporting.export_session(self._services, request))
             case request.JSONL:
                 return download(
                     "application/jsonl", transcript.as_json_lines(self._store, request.session_id)
@@ -125,7 +125,7 @@ class AgentService:
         raise InvalidArgument("BAD_FORMAT", "format must be ARCHIVE, JSONL or MARKDOWN.")
 
     async def ImportSession(self, pieces: AsyncIterator[pb.ImportSessionRequest], _: Call) -> pb.Session:
-        return await archive.import_session(self._registry, pieces)
+        return await importing.import_session(self._registry, pieces)
 
     async def CreateTurn(self, request: pb.CreateTurnRequest | pb.RunTurnRequest, _: Call) -> pb.Turn:
         return await self._registry.command(

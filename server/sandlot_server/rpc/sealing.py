@@ -68,7 +68,7 @@ class _Frames:
         """The next message's kind and content."""
         kind, parts = _PART, []
         while kind == _PART:
-            if (sealed := await self._stream.read()) is grpc.aio.EOF:  # type: ignore[attr-defined]
+            if (sealed := await self._stream.read()) is grpc.aio.EOF:
                 raise Broken
             try:
                 frame = self._theirs.decrypt(next(self._received).to_bytes(12), sealed, None)
@@ -111,7 +111,8 @@ class Sealing:
 
         frames: _Frames | None = None
         bad_requests: list[SandlotError] = []
-        stream: Any = channel.stream_stream(f"/{_SERVICE}/{_METHOD}")(outgoing())  # type: ignore[operator]
+        start: Any = channel.stream_stream(f"/{_SERVICE}/{_METHOD}")
+        stream = start(outgoing())
         try:
             if not isinstance(theirs := await stream.read(), bytes):
                 raise Broken
@@ -139,7 +140,7 @@ class Sealing:
                     await context.write(salt)
                     frames = _Frames(context, self._key, theirs + salt, self._max_bytes, is_caller=False)
                     header = msgspec.json.decode((await frames.read())[1], type=_Header)
-                found: Any = (each.service(SimpleNamespace(method=header.method)) for each in services)  # type: ignore[arg-type]
+                found: Any = (each.service(SimpleNamespace(method=header.method)) for each in services)
                 await _Callee(context, frames, header).run(next(filter(None, found), None))
             except (Broken, TimeoutError):
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, "Only a replica may call this.")

@@ -13,7 +13,7 @@ from sandlot_server.errors import InvalidArgument
 
 
 def refuse_unknown(message: Message, path: str = "") -> None:
-    for unknown in UnknownFieldSet(message):
+    for unknown in UnknownFieldSet(message):  # type: ignore[attr-defined]
         raise InvalidArgument(
             "UNKNOWN_FIELD",
             f"{path or 'The request'} has a field number {unknown.field_number} that this server's "

@@ -73,6 +73,7 @@ class FileInfo:
     mode: int
     modified_ns: int
     link_target: str = ""
+    inode: int = 0  # tells it from another that was put in its place
 
 
 class Files(Protocol):

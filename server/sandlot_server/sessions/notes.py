@@ -37,6 +37,7 @@ class Conversation(Struct):
 class SessionNote(Struct):
     fingerprint: bytes = b""  # of the request that created it
     sealed_secrets: bytes = b""
+    sealed_masked: bytes = b""  # values that are no longer, or never were, among its secrets
     grants: set[str] = field(default_factory=set)  # digests, since a command line can hold a secret
     conversation: Conversation = field(default_factory=Conversation)
     latest_snapshot: str = ""  # a turn's id

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -165,8 +165,6 @@ class Registry:
         if await self.services.workspaces.take_over(session):
             session = await store.get_session(session_id)
         state = SessionState(self.services, session, await notes.of_session(store, session_id))
-        with suppress(SandlotError):  # a lost key or a removed agent must not keep it from being mended
-            state.secrets()
         await recover(state, self._cut_off.get(session_id, SERVER_RESTART))
         live = self.start(state)
         live.agent.refresh()

@@ -2,8 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,14 +10,14 @@ import anyio
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Adapter, Json
-from sandlot_server.errors import InvalidArgument
+from sandlot_server.errors import FailedPrecondition
 from sandlot_server.sessions import notes
+from sandlot_server.sessions.secrets import keep_masked, masker_for
 from sandlot_server.sessions.services import Services
 from sandlot_server.sessions.turns import usage
 from sandlot_server.sessions.wakeup import Wakeup
 from sandlot_server.sessions.writing.items import Items
 from sandlot_server.sessions.writing.log import Log
-from sandlot_server.sessions.writing.masking import Masker
 
 
 class Outcome(NamedTuple):
@@ -57,7 +56,6 @@ class SessionState:
         self.services = services
         self.session = session
         self.note = note
-        self.login_tokens: set[str] = set()  # of the login that its agent was given
         self.changed = Wakeup()
         self.queue: deque[pb.Turn] = deque()
         self.running: RunningTurn | None = None
@@ -65,7 +63,7 @@ class SessionState:
         self.parent: SessionState | None = None  # while that session waits for this one
         self.delegate: Callable[[Json], Awaitable[tuple[str, bool]]] | None = None  # set by the registry
         self.before_edits: Callable[[Sequence[pb.ToolCall]], Awaitable[None]]  # set by its Checkpoints
-        self.log = Log(services.store, session.id, session.last_sequence, Masker(services.known_secrets))
+        self.log = Log(services.store, session.id, session.last_sequence, masker_for(services, session, note))
         self.log.after_emit, self.log.outbox = services.telemetry.follow(session), services.outbox
         self.items = Items(self.log, self._count_tool_call)
         self.meter = usage.Meter(self.log, services.prices, session.usage)
@@ -79,21 +77,25 @@ class SessionState:
         return self.running.turn.id if self.running else ""
 
     def secrets(self) -> dict[str, str]:
-        """Decrypts them, and masks them from here on."""
-        secrets = self.services.vault.unseal_secrets(self.note.sealed_secrets)
-        account_key = ""
-        with suppress(InvalidArgument):  # its agent may have left the config
-            account_key = self.services.environ.get(self.adapter.key_variable, "")
-        self.log.masker = Masker(
-            [*self.services.known_secrets, account_key, *self.login_tokens, *secrets.values()]
-        )
-        return secrets
+        """Decrypts them, and masks from here on the key of the present agent too."""
+        self.log.masker = masker_for(self.services, self.session, self.note)
+        return self.services.vault.unseal_secrets(self.note.sealed_secrets)
 
     def set_secrets(self, secrets: dict[str, str]) -> None:
+        try:
+            self.keep_masking(set(self.secrets().values()) - set(secrets.values()))
+        except FailedPrecondition:  # the former ones cannot be masked now, but they were in the snapshot
+            self.note.stale_home = True
         self.note.sealed_secrets = self.services.vault.seal_secrets(secrets)
         self.session.secret_names[:] = sorted(secrets)
         self.secrets()
         self.save_note()
+
+    def keep_masking(self, values: Iterable[str]) -> None:
+        """For good, since the agent's memory and its files may hold them."""
+        if keep_masked(self.services, self.note, set(values)):
+            self.log.masker = masker_for(self.services, self.session, self.note)
+            self.save_note()
 
     def save_note(self) -> None:
         self.log.note(notes.SESSION_NOTE, notes.encode(self.note))

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from sandlot import v1 as pb
-from sandlot_server.errors import AlreadyExists
+from sandlot_server.errors import AlreadyExists, FailedPrecondition
 from sandlot_server.sandboxes.contract import Site
 from sandlot_server.sandboxes.local.paths import remove_folder
 
@@ -22,6 +22,26 @@ def maker_of(site: Site, folder: Path) -> str:
     everything = site.folder("")
     parts = folder.relative_to(everything).parts if folder.is_relative_to(everything) else ()
     return parts[0] if parts[1:2] == (_WORKSPACE,) else ""
+
+
+def is_made_by_server(workspace: str) -> bool:
+    """On whichever machine."""
+    return Path(workspace).match(f"sandboxes/*/{_WORKSPACE}")
+
+
+def inode_of(workspace: Path) -> int | None:
+    return workspace.stat().st_ino if workspace.is_dir() and workspace.resolve() == workspace else None
+
+
+def gone(workspace: str, how: str = "is gone") -> FailedPrecondition:
+    remedy = (
+        "set allow_empty_workspace on a turn, to go on in an empty one"
+        if is_made_by_server(workspace)
+        else "make an empty one in its place"
+    )
+    return FailedPrecondition(
+        "WORKSPACE_GONE", f"The workspace {workspace} {how}. Bring it back, or {remedy}."
+    )
 
 
 def repository_root(site: Site, workspace: Path) -> Path:

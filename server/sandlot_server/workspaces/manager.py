@@ -3,9 +3,9 @@
 import contextlib
 import uuid
 import weakref
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self, cast
+from typing import Literal, NamedTuple, Self, cast
 
 import anyio
 import structlog
@@ -15,15 +15,17 @@ from sandlot._locations import agents_dir
 from sandlot_server.config.schema import CheckpointsConfig, SandboxesConfig
 from sandlot_server.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, SandlotError
 from sandlot_server.sandboxes.checkpoints.engine import folder_of
-from sandlot_server.sandboxes.contract import OwnFiles, Remote, Sandbox, Site
+from sandlot_server.sandboxes.contract import Command, OwnFiles, Remote, Sandbox, Site
 from sandlot_server.sandboxes.local.paths import remove_folder
 from sandlot_server.sandboxes.local.sandbox import LocalProvider
+from sandlot_server.sandboxes.one_shot import run_command
 from sandlot_server.sandboxes.registry import Registry
 from sandlot_server.sandboxes.tasks import honouring_shields, in_background
 from sandlot_server.store.contract import Records
 from sandlot_server.workspaces import folders, settings
 from sandlot_server.workspaces.access import Access, grant_access, login_warning
 from sandlot_server.workspaces.checkpoints import NoCheckpoint, Repository
+from sandlot_server.workspaces.guard import Guard
 from sandlot_server.workspaces.usage import Usage
 
 log = structlog.get_logger()
@@ -52,12 +54,14 @@ class Workspaces:
         self._exits = contextlib.AsyncExitStack()
         self._config = config
         self._records = records
-        self._site = Site(data_dir.resolve(), agents_dir().resolve(), environ, config, own_files)
-        self._registry = Registry(config, self._site)
+        self.site = Site(data_dir.resolve(), agents_dir().resolve(), environ, config, own_files)
+        self._registry = Registry(config, self.site)
+        self.guard = Guard(self.site)
         self._live: dict[str, Sandbox] = {}
+        self._started_on: dict[str, int | None] = {}  # by sandbox: the inode of its workspace
         self._locks: weakref.WeakValueDictionary[str, anyio.Lock] = weakref.WeakValueDictionary()
         # An empty file for each sandbox that this machine has started, to find them after a crash.
-        self._started = self._site.folder(".started")
+        self._started = self.site.folder(".started")
 
     async def __aenter__(self) -> Self:
         self._started.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -65,6 +69,7 @@ class Workspaces:
         await self._suspend_all()
         self._exits.push_async_callback(self._close)
         await self._exits.enter_async_context(in_background(self._suspend_idle_forever))
+        await self._exits.enter_async_context(in_background(self.guard.poll_forever))
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -132,7 +137,7 @@ class Workspaces:
 
     async def outside(self) -> Sandbox:
         """The server's own machine, for a program of Sandlot's that must not be within an agent's reach."""
-        (folder := self._site.folder(".outside")).mkdir(mode=0o700, exist_ok=True)
+        (folder := self.site.folder(".outside")).mkdir(mode=0o700, exist_ok=True)
         record = pb.Sandbox(id=folder.name, external_id="sandlot-outside", workspace=str(folder))
         sandbox = await self._registry.get("host").connect(record)
         assert sandbox
@@ -142,9 +147,29 @@ class Workspaces:
         """Among replicas, makes the session this one's. True if another may have written to it until now."""
         return False
 
-    async def arrive(self, sandbox_id: str) -> Arrival | None:
+    async def arrive(self, sandbox_id: str, *, even_empty: bool = False) -> Arrival | None:
         """Among replicas, brings the sandbox to this one."""
         return None
+
+    async def find_workspace(self, sandbox_id: str) -> Literal["same", "replaced", "gone"]:
+        """Against the folder that it was started on, to which its processes and mounts stay tied."""
+        record = await self._load(sandbox_id)
+        if await self._is_local(record):
+            inode = folders.inode_of(Path(record.workspace))
+        else:
+            async with self.hold(sandbox_id) as sandbox:
+                inode = await _workspace_inode(sandbox)
+        if inode is None:
+            return "gone"
+        return "same" if self._started_on.get(sandbox_id, inode) == inode else "replaced"
+
+    async def remake_workspace(self, sandbox_id: str) -> None:
+        """For one that the server made."""
+        if await self._is_local(record := await self._load(sandbox_id)):
+            folders.claim(self.site, record)
+            return
+        async with self.hold(sandbox_id) as sandbox:
+            await run_command(sandbox, Command(["mkdir", "-p", record.workspace], {}, "/"), seconds=60)
 
     async def providers(self) -> Sequence[pb.Provider]:
         return [await self._registry.describe(name) for name in self._registry.names()]
@@ -172,24 +197,24 @@ class Workspaces:
             record.workspace = cwd
             cast(Remote, self._registry.get(name)).settle(record)
         elif cwd:
-            record.workspace = str(settings.resolve_workspace(cwd, provider, self._config, self._site))
+            record.workspace = str(settings.resolve_workspace(cwd, provider, self._config, self.site))
             if isinstance(local := self._registry.get(name), LocalProvider):
                 local.settle(record)
         else:
-            record.workspace = str(folders.managed_workspace(self._site, record.id))
+            record.workspace = str(folders.managed_workspace(self.site, record.id))
         async with self._lock(record.id):
             if sandbox.id and (existing := await self._find(record.id)):
                 record = _same_or_refuse(existing, record)
             else:
-                folders.require_free(self._site, record.id)
+                folders.require_free(self.site, record.id)
                 record.state = pb.Sandbox.SUSPENDED
                 record.create_time.GetCurrentTime()
                 await self._save(record)  # first, so that a crash leaves no folder that nothing knows of
             if provider.local_workspace and not record.external_id:
                 try:
-                    folders.claim(self._site, record)
+                    folders.claim(self.site, record)
                 except OSError:
-                    folders.remove(self._site, record)
+                    folders.remove(self.site, record)
                     await self._records.delete_record(_KIND, record.id)
                     raise
         return await self._with_state(record)
@@ -221,8 +246,8 @@ class Workspaces:
 
     def repository_of(self, workspace: Path) -> tuple[Path, Sequence[Path]]:
         """The root of a local workspace's repository, and the server's own folders in it. It blocks."""
-        root = folders.repository_root(self._site, workspace)
-        return root, [self._site.data_dir] if self._site.data_dir.is_relative_to(root) else []
+        root = folders.repository_root(self.site, workspace)
+        return root, [self.site.data_dir] if self.site.data_dir.is_relative_to(root) else []
 
     async def agents_folder(self, sandbox_id: str) -> str:
         """Where agents are installed inside it. Empty if it can use the server's own copies."""
@@ -257,7 +282,17 @@ class Workspaces:
         async with self.hold(sandbox_id) as sandbox:
             with self._usage.interruptible(sandbox_id):
                 async with self.access(sandbox_id, notify) as access:
-                    yield sandbox, access
+                    await self.watch(sandbox_id, command := object(), notify)
+                    try:
+                        yield sandbox, access
+                    finally:
+                        await self.guard.end(sandbox_id, command)
+
+    async def watch(self, sandbox_id: str, holder: Hashable, notify: Callable[[pb.Notice], None]) -> None:
+        """Until `guard.end`, what git would run on this machine is put back if it changes."""
+        if await self._is_local(await self._load(sandbox_id)):
+            async with self.hold(sandbox_id) as sandbox:
+                await self.guard.begin(sandbox_id, sandbox, holder, notify)
 
     async def _connect(self, sandbox_id: str) -> Sandbox:
         async with self._lock(sandbox_id):
@@ -273,6 +308,7 @@ class Workspaces:
                     await self._save(record)
             if connected := await provider.connect(record):
                 self._live[sandbox_id] = connected
+                self._started_on[sandbox_id] = await _workspace_inode(connected)
             state = pb.Sandbox.SUSPENDED if connected else pb.Sandbox.GONE
             if record.state != state:
                 record.state = state
@@ -298,6 +334,8 @@ class Workspaces:
         marker = self._started / record.id
         if self._live.pop(record.id, None) or (record.external_id and marker.exists()):
             await self._registry.get(record.provider).suspend(record)
+        self._started_on.pop(record.id, None)
+        await self.guard.stopped(record.id)
         marker.unlink(missing_ok=True)
 
     async def destroy(self, sandbox_id: str) -> None:
@@ -313,9 +351,10 @@ class Workspaces:
                 await self._stop(record)
                 if record.external_id:
                     await self._registry.get(record.provider).destroy(record)
-                await anyio.to_thread.run_sync(folders.remove, self._site, record)
+                await anyio.to_thread.run_sync(folders.remove, self.site, record)
                 await self._records.delete_record(_KIND, sandbox_id)
                 self._usage.unclaim(sandbox_id)
+                self.guard.forget(sandbox_id)
                 for tell in self.on_destroy:
                     tell(sandbox_id)
 
@@ -326,7 +365,7 @@ class Workspaces:
         if not config.enabled:
             raise NoCheckpoint("The server's config file turns them off (checkpoints.enabled).", lasting=True)
         hold = None if await self._is_local(sandbox) else lambda: self.hold(sandbox.id)
-        return Repository(self._site, sandbox, session_id, config, hold)
+        return Repository(self.site, sandbox, session_id, config, hold)
 
     async def release(self, sandbox_id: str, session_id: str) -> None:
         """That session was suspended. A sandbox with an owner sleeps once it and its children do."""
@@ -341,7 +380,7 @@ class Workspaces:
         elif record and record.external_id:
             async with self._lock(sandbox_id):
                 await self._registry.get(record.provider).delete_home(record, session_id)
-                await anyio.to_thread.run_sync(remove_folder, folder_of(self._site, sandbox_id, session_id))
+                await anyio.to_thread.run_sync(remove_folder, folder_of(self.site, sandbox_id, session_id))
 
     @contextlib.asynccontextmanager
     async def access(
@@ -353,8 +392,14 @@ class Workspaces:
         provider = await self._registry.describe(record.provider)
         if has_login and pb.Sandbox.MODEL_ONLY in provider.networks:
             notify(login_warning(record))
-        async with grant_access(sandbox, record, notify, self._site.environ) as access:
+        async with grant_access(sandbox, record, notify, self.site.environ) as access:
             yield access
+
+
+async def _workspace_inode(sandbox: Sandbox) -> int | None:
+    with contextlib.suppress(NotFound):
+        return (await sandbox.files.stat(".")).inode
+    return None
 
 
 def _same_or_refuse(existing: pb.Sandbox, asked: pb.Sandbox) -> pb.Sandbox:

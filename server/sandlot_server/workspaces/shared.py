@@ -66,12 +66,12 @@ class SharedWorkspaces(Workspaces):
                     await self._stop_if_possible(record)
         return True
 
-    async def arrive(self, sandbox_id: str) -> Arrival:
+    async def arrive(self, sandbox_id: str, *, even_empty: bool = False) -> Arrival:
         async with self._lock(sandbox_id):
             record = await self._load(sandbox_id)
             if (lease := await self.lease(sandbox_id)).home != self.leases.name:
                 with anyio.CancelScope(shield=True):
-                    await self._move_here(record, lease.home)
+                    await self._move_here(record, lease.home, even_empty)
                     await self.leases.make_home(sandbox_id)
         remade = await self._remade(sandbox_id)
         return Arrival(self.leases.name, record.workspace, remade.time_ns if remade else 0)
@@ -180,12 +180,12 @@ class SharedWorkspaces(Workspaces):
             elif record.external_id:
                 await provider.suspend(record)
 
-    async def _move_here(self, record: pb.Sandbox, home: str) -> None:
+    async def _move_here(self, record: pb.Sandbox, home: str, even_empty: bool) -> None:
         """Repeatable, should a crash come before the lease names its new home."""
         if not await self._is_local(record):
             await self._stop(record)
             return
-        own_folder = folders.managed_workspace(self._site, record.id)
+        own_folder = folders.managed_workspace(self.site, record.id)
         managed = Path(record.workspace).parts[-3:] == own_folder.parts[-3:]
         if not managed and not Path(record.workspace).is_dir():
             raise FailedPrecondition(
@@ -193,15 +193,18 @@ class SharedWorkspaces(Workspaces):
                 f"The workspace {record.workspace} is out of this replica's reach, and the replica that had "
                 "it is gone. Bring that one back, or give all replicas the folder.",
             )
+        is_lost = managed and not await self._has_latest_files(record)
+        if is_lost and not even_empty:
+            raise folders.gone(record.workspace, "was left on another replica")
         await self._stop(record)
         await self._leave_behind(record, home)
         await self._erase_if_deleted(record.id)
         if earlier := await self._left_here(record.id):
             await self._discard(earlier)
         record.external_id = ""  # so that nothing that its former home still does can hit it
-        if managed and not await self._has_latest_files(record):
+        if is_lost:
             record.workspace = str(own_folder)
-            folders.claim(self._site, record)
+            folders.claim(self.site, record)
             remade = _Remade(self.leases.name, time.time_ns())
             await self._records.put_record(_REMADE, record.id, msgspec.json.encode(remade))
         await self._save(record)
@@ -213,7 +216,7 @@ class SharedWorkspaces(Workspaces):
     async def _has_latest_files(self, record: pb.Sandbox) -> bool:
         """Replicas whose data folders have the same path each see their own folder there."""
         workspace, remade = Path(record.workspace), await self._remade(record.id)
-        in_own_folder = workspace == folders.managed_workspace(self._site, record.id)
+        in_own_folder = workspace == folders.managed_workspace(self.site, record.id)
         return workspace.is_dir() and not (in_own_folder and remade and remade.replica != self.leases.name)
 
     async def _remade(self, sandbox_id: str) -> _Remade | None:
@@ -228,7 +231,7 @@ class SharedWorkspaces(Workspaces):
         if earlier := await self._left_here(sandbox_id):
             current = await self._find(sandbox_id)
             if current is None or current.create_time != earlier.create_time:
-                await anyio.to_thread.run_sync(folders.remove, self._site, earlier)
+                await anyio.to_thread.run_sync(folders.remove, self.site, earlier)
                 await self._discard(earlier)
                 for tell in self.on_destroy:
                     tell(sandbox_id)

@@ -205,10 +205,12 @@ class Client:
         endpoint: str = "",
         sandbox: pb.Sandbox | _inputs.Fields | str | None = None,
         secrets: Mapping[str, str] | None = None,
+        trust_settings: bool = False,
     ) -> Session:
         """Makes a session from an exported archive. It gets a new id; `id=""` keeps the archive's.
 
-        No archive holds secrets, so give them again.
+        No archive holds secrets, so give them again. Without `trust_settings`, what could run code or widen
+        the agent's rights is left out, and named in the session's `left_out`.
         """
         source = archive if isinstance(archive, bytes) else Path(archive).expanduser()
         if isinstance(source, Path):
@@ -219,6 +221,7 @@ class Client:
             endpoint=endpoint,
             sandbox=_inputs.sandbox(sandbox),
             secrets=secrets,
+            trust_settings=trust_settings,
         )
 
         def requests() -> Iterator[pb.ImportSessionRequest]:

@@ -266,11 +266,17 @@ class Session:
         return Sandbox(self._calls, await self._calls.unary(self._calls.sandboxes.GetSandbox, request))
 
     async def export(
-        self, destination: StrPath | IO[bytes], format: Literal["archive", "jsonl", "markdown"] = "archive"
+        self,
+        destination: StrPath | IO[bytes],
+        format: Literal["archive", "jsonl", "markdown"] = "archive",
+        *,
+        without_workspace: bool = False,
     ) -> None:
         """Writes an archive for `import_session`, or a transcript. A failed export writes nothing."""
         kind = pb.ExportSessionRequest.Format.Value(format.upper())
-        request = pb.ExportSessionRequest(session_id=self.id, format=kind)
+        request = pb.ExportSessionRequest(
+            session_id=self.id, format=kind, without_workspace=without_workspace
+        )
         with tempfile.TemporaryFile() as whole:
             await self._calls.download(self._stub.ExportSession, request, whole)
             whole.seek(0)

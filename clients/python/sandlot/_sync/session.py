@@ -238,7 +238,7 @@ class Session:
         return self._calls.unary(self._stub.RewindSession, request)
 
     def _all_files(self, method: "runtime.Unary[Any, Changes]", request: Any) -> Changes:
-        pages = [page for page in self._calls.pages(method, request, timeout=None)]
+        pages = list(self._calls.pages(method, request, timeout=None))
         for page in pages[1:]:
             pages[0].file_changes.extend(page.file_changes)
         pages[0].next_page_token = ""
@@ -260,11 +260,17 @@ class Session:
         return Sandbox(self._calls, self._calls.unary(self._calls.sandboxes.GetSandbox, request))
 
     def export(
-        self, destination: StrPath | IO[bytes], format: Literal["archive", "jsonl", "markdown"] = "archive"
+        self,
+        destination: StrPath | IO[bytes],
+        format: Literal["archive", "jsonl", "markdown"] = "archive",
+        *,
+        without_workspace: bool = False,
     ) -> None:
         """Writes an archive for `import_session`, or a transcript. A failed export writes nothing."""
         kind = pb.ExportSessionRequest.Format.Value(format.upper())
-        request = pb.ExportSessionRequest(session_id=self.id, format=kind)
+        request = pb.ExportSessionRequest(
+            session_id=self.id, format=kind, without_workspace=without_workspace
+        )
         with tempfile.TemporaryFile() as whole:
             self._calls.download(self._stub.ExportSession, request, whole)
             whole.seek(0)

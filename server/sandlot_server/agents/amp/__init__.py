@@ -45,6 +45,7 @@ ADAPTER = Adapter(
         instructions=("AGENTS.md", "AGENT.md", "CLAUDE.md"),
         reads_itself=("AGENTS.md", "AGENT.md", "CLAUDE.md"),
         settings=(".amp", ".agents/skills", ".agents/commands", ".claude/skills"),
+        commands=(".agents/commands",),
         always_loads_settings=True,
     ),
     one_turn_per_process=True,

@@ -24,6 +24,7 @@ ADAPTER = Adapter(
         more_instructions=(".claude/CLAUDE.md", "CLAUDE.local.md", ".claude/rules"),
         imports=True,
         reads_itself=(),
+        commands=(".claude/commands",),
         settings=(
             ".mcp.json",
             ".claude/settings.json",

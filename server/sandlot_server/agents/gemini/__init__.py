@@ -40,6 +40,7 @@ ADAPTER = Adapter(
         instructions=("GEMINI.md", "AGENTS.md"),
         imports=True,
         reads_itself=(),
+        commands=(".gemini/commands",),
         settings=(
             ".gemini/settings.json",
             ".gemini/.env",

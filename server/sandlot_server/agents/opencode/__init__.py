@@ -48,11 +48,19 @@ ADAPTER = Adapter(
     apis=tuple(PROVIDERS),
     default_endpoint="anthropic",
     state_paths=(DATABASE, f"{DATABASE}-wal"),
+    state_rights={
+        DATABASE: (
+            """UPDATE session SET permission = NULL WHERE EXISTS (
+                 SELECT 1 FROM json_tree(permission) WHERE key = 'action' AND value <> 'deny')""",
+            "DELETE FROM permission",
+        )
+    },
     skills_path=".config/opencode/skills",
     login_paths=(".local/share/opencode/auth.json",),
     repository=RepositoryUse(
         instructions=("AGENTS.md", "CLAUDE.md"),
         reads_itself=(),
+        commands=(".opencode/command", ".opencode/commands"),
         settings=("opencode.json", "opencode.jsonc", ".opencode", ".claude/skills", ".agents/skills"),
     ),
     note="Its glob and grep tools are offered only where ripgrep (rg) is on PATH.",

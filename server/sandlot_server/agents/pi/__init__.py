@@ -42,6 +42,7 @@ ADAPTER = Adapter(
     repository=RepositoryUse(
         instructions=("AGENTS.override.md", "AGENTS.md", "CLAUDE.md"),
         reads_itself=(),
+        commands=(".pi/prompts",),
         settings=(".pi", ".agents/skills"),
     ),
     note=(

@@ -12,6 +12,7 @@ from sandlot_server.cli.options import Server, not_empty, with_groups
 from sandlot_server.cli.screen import Screen
 from sandlot_server.cli.sessions.finding import SessionId, opened
 from sandlot_server.cli.settings import SecretNames, read_secrets
+from sandlot_server.cli.text import one_line
 
 NewId = Annotated[str | None, Option("--id", metavar="ID", help="The new session's id.")]
 
@@ -45,6 +46,9 @@ def export(
         Literal["archive", "jsonl", "markdown"],
         Option(case_sensitive=False, help="An archive can be imported; the others are transcripts."),
     ] = "archive",
+    without_workspace: Annotated[
+        bool, Option("--without-workspace", help="Leave out a workspace that the server made.")
+    ] = False,
     server: Server,
 ) -> None:
     """Write a session as an archive or a transcript."""
@@ -56,7 +60,7 @@ def export(
             session.export(buffer := io.BytesIO(), format)
             Screen().result(buffer.getvalue().decode(errors="replace"))
         else:
-            session.export(output or sys.stdout.buffer, format)
+            session.export(output or sys.stdout.buffer, format, without_workspace=without_workspace)
 
 
 @with_groups
@@ -73,6 +77,10 @@ def import_session(
             metavar="PROVIDER", callback=not_empty, help="Instead of the archive's, and all its settings."
         ),
     ] = None,
+    trust_settings: Annotated[
+        bool,
+        Option("--trust-settings", help="Take its policy, sandbox, check, MCP servers and git hooks too."),
+    ] = False,
     isolation: SandboxOptions,
     server: Server,
 ) -> None:
@@ -87,6 +95,15 @@ def import_session(
     source = sys.stdin.buffer.read() if archive == "-" else archive
     with server.connect() as client:
         session = client.import_session(
-            source, id=new_id, cwd=cwd, endpoint=endpoint, sandbox=settings, secrets=secrets
+            source,
+            id=new_id,
+            cwd=cwd,
+            endpoint=endpoint,
+            sandbox=settings,
+            secrets=secrets,
+            trust_settings=trust_settings,
         )
+        if left_out := session.refresh().left_out:
+            hint = "" if trust_settings else " --trust-settings takes an archive's settings as they are."
+            Screen().note(one_line(f"Left out: {', '.join(left_out)}.{hint}"))
         print(session.id)

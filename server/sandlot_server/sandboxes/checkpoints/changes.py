@@ -33,7 +33,7 @@ class Differ:
         if file is None or file.readline() != key:
             if file:
                 file.close()
-            file = self._write(key, saved, *map(self._objects.load, (before, after)), permissions)
+            file = self._write(key, saved, self._objects.load(before), self._objects.load(after), permissions)
         return json.loads(file.readline()), _lines_of(file)
 
     def write_patch(self, before: Checkpoint, after: Checkpoint, output: IO[bytes]) -> None:

@@ -88,8 +88,8 @@ class Worktree:
 
     def _put(self, path: str, mode: int, data: bytes) -> None:
         if (target := self.root / path).is_dir() and not target.is_symlink():
-            for folder in [*sorted(target.rglob("*"), reverse=True), target]:
-                self._remove_if_empty(str(folder.relative_to(self.root)))
+            for inside in [*sorted(target.rglob("*"), reverse=True), target]:
+                self._remove_if_empty(str(inside.relative_to(self.root)))
         with Place(self.root, path, follow=False) as place:
             if place.relative != path:
                 raise NoCheckpoint(f"A link has appeared on the way to {path!a:.300}. Try again.")

@@ -204,8 +204,10 @@ def _leave(line: bytes) -> None:
 def main(folder: str, sandbox_id: str, workspace: str) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):  # so that an agent's `pkill python` does no harm
         signal.signal(number, signal.SIG_IGN)
-    Path(workspace).mkdir(parents=True, exist_ok=True)
     root = Path(folder).resolve()
+    if not (made := root / "sandboxes" / sandbox_id / "made").exists():  # one that is lost must not be hidden
+        for each in (Path(workspace), made):
+            each.mkdir(parents=True, exist_ok=True)
     record = types.SimpleNamespace(
         id=sandbox_id, external_id=sandbox_id, workspace=os.path.realpath(workspace)
     )

@@ -10,6 +10,7 @@ from sandlot import v1 as pb
 from sandlot_server.agents.contract import Adapter, Feature, Launch, Setup
 from sandlot_server.errors import InvalidArgument, NotFound
 from sandlot_server.sandboxes.contract import Command, Home, Sandbox
+from sandlot_server.sessions.agent.login import Login
 from sandlot_server.sessions.agent.model_calls import ModelCalls, relayed
 from sandlot_server.sessions.agent.model_keys import without_keys
 from sandlot_server.sessions.agent.snapshots import Snapshots
@@ -21,7 +22,6 @@ from sandlot_server.sessions.tools.declaration import mistake_in_values
 from sandlot_server.sessions.tools.offer import offer_tools
 
 SECRET_REFERENCE = re.compile(r"\$\{(\w+)\}")
-_LOGIN_TOKEN = re.compile(r'"[^"]*(?:token|key|secret|access|refresh)[^"]*"\s*:\s*"([^"\s]{16,})"', re.I)
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Prepared:
     place: Sandbox  # where the agent's own process runs
     own_command: Command  # and how
     loaded: Loaded  # from the repository
+    login: Login
 
 
 @asynccontextmanager
@@ -62,11 +63,12 @@ async def prepare(
     await _write_skills(adapter, session, home)
 
     env = await without_keys(state, {**({} if adapter.outside else program.env), **session.env, **secrets})
-    endpoint = None
+    endpoint, login = None, Login(state, home.files, ())
     if session.endpoint:
         endpoint = await services.endpoints.resolve(session.endpoint, adapter.apis, secrets)
     elif services.catalog.config(adapter.id).use_login:
-        await _copy_login(state, adapter, home)
+        login = Login(state, home.files, adapter.login_paths)
+        await login.lend()
     elif key := services.environ.get(adapter.key_variable):
         env.setdefault(adapter.key_variable, key)
 
@@ -108,7 +110,7 @@ async def prepare(
             own_command = Command(launch.argv, {**launch.env, **program.env})
         else:
             command = own_command = replace(command_with({**launch.env, **access.env}), argv=launch.argv)
-        yield Prepared(setup, launch, sandbox, home, command, place, own_command, loaded)
+        yield Prepared(setup, launch, sandbox, home, command, place, own_command, loaded, login)
 
 
 async def require_runnable(services: Services, session: pb.Session) -> None:
@@ -159,12 +161,3 @@ async def _write_skills(adapter: Adapter, session: pb.Session, home: Home) -> No
         for path, content in {**skill.files, "SKILL.md": text}.items():
             mode = 0o755 if content.startswith("#!") else 0o644
             await home.files.write(f"{adapter.skills_path}/{skill.name}/{path}", content.encode(), mode=mode)
-
-
-async def _copy_login(state: SessionState, adapter: Adapter, home: Home) -> None:
-    for path in adapter.login_paths:
-        if (source := state.services.login_home / path).is_file():
-            login = source.read_bytes()
-            state.login_tokens.update(_LOGIN_TOKEN.findall(login.decode(errors="replace")))
-            await home.files.write(path, login, mode=0o600)
-    state.secrets()  # which masks those from here on

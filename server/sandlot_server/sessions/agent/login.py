@@ -7,6 +7,7 @@ until the user logs in again. The user's own file is never written: a sandbox mu
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -26,7 +27,7 @@ _RENEWABLE_VALUE = re.compile(r"[\w.~+/=:-]+", re.ASCII)  # some agents would ru
 class Login:
     """With no paths, it does nothing."""
 
-    def __init__(self, state: SessionState, home: Files, paths: list[str]) -> None:
+    def __init__(self, state: SessionState, home: Files, paths: Sequence[str]) -> None:
         self._state = state
         self._home = home
         self._paths = paths

@@ -25,6 +25,7 @@ class AgentOutput:
         stop: Callable[[pb.TurnError | None], None],
     ) -> None:
         self.is_ready = False
+        self.has_finished_a_prompt = False
         self.resume_refusal: str | None = None
         self.models: Sequence[pb.Model] | None = None
         self.message: Json | None = None  # the one being translated
@@ -143,7 +144,7 @@ class AgentOutput:
             )
         elif error is None and stop_reason == pb.Turn.LIMIT_REACHED:
             error = pb.TurnError(kind=pb.TurnError.LIMIT, message="The agent or its model reached a limit.")
-        running.prompting = False
+        running.prompting, self.has_finished_a_prompt = False, True
         running.answer = outcome_after(Outcome(stop_reason, error), self.calls.latest)
         meter = self._state.meter
         reported = meter.turn.HasField("input_tokens") or meter.turn.HasField("cost_usd")

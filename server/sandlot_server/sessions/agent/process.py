@@ -11,16 +11,18 @@ import structlog
 from anyio.abc import TaskGroup
 
 from sandlot import v1 as pb
+from sandlot_server.agents.catalog import ACP
 from sandlot_server.agents.contract import Channel, Garbage, Json, Translator
 from sandlot_server.agents.json_lines import open_json_lines
 from sandlot_server.errors import SandlotError, first_cause
 from sandlot_server.sandboxes.commands import shell_exit_code
 from sandlot_server.sandboxes.contract import Command, Home, Process, Sandbox
 from sandlot_server.sessions.agent.launching import Prepared, prepare
+from sandlot_server.sessions.agent.login import Login
 from sandlot_server.sessions.agent.output import AgentOutput
 from sandlot_server.sessions.agent.snapshots import Snapshots
 from sandlot_server.sessions.permissions.requests import Requests
-from sandlot_server.sessions.repository.loading import load
+from sandlot_server.sessions.repository.loading import Loaded, load
 from sandlot_server.sessions.state import SessionState
 from sandlot_server.sessions.wakeup import Wakeup
 
@@ -63,15 +65,27 @@ class AgentProcess:
         return self._prepared.home
 
     @property
-    def instructions(self) -> str:
-        """The repository's."""
+    def loaded(self) -> Loaded:
+        """From the repository."""
         assert self._prepared
-        return self._prepared.loaded.instructions
+        return self._prepared.loaded
 
     async def is_outdated(self) -> bool:
         """Whether a new process would get something else from the repository. Raises if none could start."""
         assert self._prepared
         return await load(self._state, self._prepared.sandbox) != self._prepared.loaded
+
+    async def fall_silent(self) -> None:
+        """ACP does not tie output to a prompt, and some agents send the last of it after their answer."""
+        config = self._state.services.catalog.config(self._state.session.agent)
+        if config.protocol.lower() == ACP and self.output.has_finished_a_prompt:
+            with anyio.move_on_after(10 * config.late_output_seconds):  # it may have work that goes on
+                while (quiet := self.last_heard + config.late_output_seconds) > anyio.current_time():
+                    await anyio.sleep_until(quiet)
+
+    async def refresh_login(self) -> None:
+        assert self._prepared
+        await self._prepared.login.refresh()
 
     def stop(self, error: pb.TurnError | None = None) -> None:
         if not self.stopping:
@@ -107,6 +121,8 @@ class AgentProcess:
                         await self._converse(prepared, tasks)
                     finally:
                         await self._end_process()
+                        with anyio.move_on_after(_TERMINATE_SECONDS, shield=True):
+                            await prepared.login.notice_renewal()
                     tasks.cancel_scope.cancel()
         except Exception as error:
             self._crashed(first_cause(error))
@@ -140,14 +156,15 @@ class AgentProcess:
                 async with (prepared.launch.open_channel or open_json_lines)(spawner) as channel:
                     tasks.start_soon(self._write, channel)
                     self.tell(lambda translator: translator.start())
-                    await self._read(channel)
+                    await self._read(channel, prepared.login)
             except* _PIPE_CLOSED:
                 pass
         self.stop(await self._explain_exit())
 
-    async def _read(self, channel: Channel) -> None:
+    async def _read(self, channel: Channel, login: Login) -> None:
         while True:
             messages = await channel.receive()
+            await login.notice_renewal()
             self.last_heard = anyio.current_time()
             self.tell(lambda translator: self._translate(translator, messages))  # noqa: B023
             await self._state.log.drain()

@@ -11,6 +11,14 @@ from sandlot_server.sessions.state import RunningTurn, SessionState
 from sandlot_server.sessions.turns.checkpointing import Checkpoints
 
 
+def handover_notice(agent: str, previous_agent: str) -> pb.Notice:
+    message = (
+        f"{agent} takes over from {previous_agent}. It gets a hand-over of the latest "
+        "part of the conversation as text, which is not native memory."
+    )
+    return pb.Notice(kind=pb.Notice.HANDOVER, message=message)
+
+
 class AgentSlot:
     def __init__(self, state: SessionState) -> None:
         self.process: AgentProcess | None = None
@@ -74,11 +82,7 @@ class AgentSlot:
         state.note.conversation = conversation.anew(needs_handover=has_history)
         state.save_note()
         if has_history:
-            message = (
-                f"{state.session.agent} takes over from {previous_agent}. It gets a hand-over of the latest "
-                "part of the conversation as text, which is not native memory."
-            )
-            state.log.notice(state.turn_id, pb.Notice.HANDOVER, message)
+            state.announce(handover_notice(state.session.agent, previous_agent))
 
     def _lose_context(self, reason: str) -> None:
         state = self._state

@@ -16,6 +16,7 @@ from sandlot_server.errors import FailedPrecondition, NotFound, SandlotError
 from sandlot_server.sandboxes.contract import FileInfo, Files
 from sandlot_server.sessions import notes
 from sandlot_server.sessions.agent.memory_masking import mask_files
+from sandlot_server.sessions.secrets import forget_if_unreadable, servers_secrets
 from sandlot_server.sessions.state import SessionState
 from sandlot_server.sessions.writing.masking import Masker
 
@@ -49,6 +50,7 @@ class Snapshots:
     async def restore_if_missing(self, home: Files) -> None:
         """A forked or imported session has no state in its HOME yet, and any session can lose it."""
         state, store = self._state, self._state.services.store
+        forget_if_unreadable(state.services, state.note)
         if state.note.stale_home:
             for path in state.adapter.state_paths:
                 with suppress(NotFound):
@@ -90,6 +92,12 @@ class Snapshots:
             if file.path in changed
         }
         scratch = self._state.services.scratch
+        # A key of the server's that the agent has come across must stay masked when it is replaced.
+        self._state.keep_masking(
+            value
+            for value in servers_secrets(self._state.services, self._state.session)
+            if value and any(value.encode() in data for data in contents.values())
+        )
         chunks = await anyio.to_thread.run_sync(_compress, contents, log.masker, scratch) if contents else {}
         return {
             file: list(map(log.keep, chunks[file.path])) if file.path in chunks else self._chunks_of[file]

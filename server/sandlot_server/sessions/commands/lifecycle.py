@@ -21,6 +21,7 @@ from sandlot_server.sessions.ids import chosen_id
 from sandlot_server.sessions.live_session import LiveSession
 from sandlot_server.sessions.profiles import examples
 from sandlot_server.sessions.registry import Registry
+from sandlot_server.sessions.secrets import kept_masked
 from sandlot_server.sessions.services import Services
 from sandlot_server.sessions.state import CANCELLED, SessionState, end_turn
 from sandlot_server.store.contract import Store
@@ -41,7 +42,9 @@ async def start_session(registry: Registry, session: pb.Session, *, as_child: bo
     note = notes.SessionNote(services.vault.fingerprint(session))
     if existing := await same_session(services, session.id, note.fingerprint):
         return existing
-    if not as_child:
+    if as_child:  # it works among its parent's files
+        note.sealed_masked = (await notes.of_session(services.store, session.parent_session_id)).sealed_masked
+    else:
         services.profiles.apply(session)
     secrets = dict(session.secrets)
     session.ClearField("secrets")
@@ -129,6 +132,10 @@ async def update_session(
             secrets = state.secrets() | secrets
     updated.ClearField("secrets")
     settings.settle_session(state.services, updated, secrets)
+    former = kept_masked(state.services, state.note)
+    with suppress(FailedPrecondition):
+        former.update(state.secrets().values())
+    settings.check_no_secret(updated, former, "a former secret")
 
     changed = {name for name in updates.UPDATABLE if getattr(updated, name) != getattr(state.session, name)}
     if changed & {"agent", "retry_policy"}:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import PurePosixPath
 
@@ -20,7 +20,7 @@ from sandlot_server.sessions.permissions.validation import validate_policy
 from sandlot_server.sessions.services import Services
 from sandlot_server.sessions.strategy import choices
 from sandlot_server.sessions.strategy.validation import settle_check, settle_retry_policy
-from sandlot_server.sessions.tools.declaration import settle_tools
+from sandlot_server.sessions.tools.declaration import check_against_api, settle_tools
 from sandlot_server.sessions.turns import structured_output
 from sandlot_server.sessions.writing.fields import texts
 from sandlot_server.sessions.writing.masking import MIN_SECRET_LENGTH, Masker
@@ -88,13 +88,17 @@ def settle_session(
         settle_session(services, choices.own(session), secrets, need_keys=False)
     if session.HasField("delegation"):
         _settle_delegation(services, session, secrets, need_keys)
-    masker = Masker([*services.known_secrets, *secrets.values()])
+    check_no_secret(session, [*services.known_secrets, *secrets.values()], "a secret")
+
+
+def check_no_secret(session: pb.Session, values: Iterable[str], what: str) -> None:
+    masker = Masker(values)
     for text in texts(session):
         map_keys = " ".join(re.findall(r"\[(.*?)\](?=\.|$)", text.path))
         if masker.found_in(f"{map_keys} {text.value}".encode()) and not text.path.startswith("secret_names"):
             raise InvalidArgument(
                 "SECRET_IN_SETTINGS",
-                f"{masker.text(text.path)} holds a secret, and is stored in the clear. Use only `secrets`.",
+                f"{masker.text(text.path)} holds {what}, and is stored in the clear. Use only `secrets`.",
             )
 
 
@@ -159,6 +163,7 @@ def _settle_endpoint(
         api = services.endpoints.check(session.endpoint, adapter.apis, secrets)
         session.model = session.model or services.endpoints.default_model(session.endpoint)
         effort_for(api, session.model or DEFAULT_MODELS[api], session.effort)  # raises if tools cannot work
+        check_against_api(session, api)
     elif (variable := adapter.key_variable) and not use_login:
         sources = (secrets, session.env, services.environ, services.catalog.config(adapter.id).env)
         if not any(source.get(variable) for source in sources):

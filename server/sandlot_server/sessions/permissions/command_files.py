@@ -148,7 +148,7 @@ def _searched(program: str, words: Words, is_piped: bool) -> Iterator[_Argument]
 
 def _split_options(words: Words, short: str, program: str) -> tuple[list[tuple[str, Word]], list[Word]]:
     """Options with their values, and operands. `short` are the letters that take a value."""
-    options, operands, ahead = [], [], list(reversed(words))
+    options, operands, ahead = [], list[Word](), list(reversed(words))
     while ahead:
         word = ahead.pop()
         if word.text == "--":
@@ -157,11 +157,11 @@ def _split_options(words: Words, short: str, program: str) -> tuple[list[tuple[s
         if word.text.startswith("--"):
             name, has_value, value = word.text.partition("=")
             optional = program != "rg" and name == "--color"
-            takes_next = ahead and not has_value and not optional and _LONG_WITH_VALUE.fullmatch(name)
+            takes_next = bool(ahead and not has_value and not optional and _LONG_WITH_VALUE.fullmatch(name))
             options.append((name, ahead.pop() if takes_next else Word(value, word.known)))
         elif word.text.startswith("-") and len(word.text) > 1:
             for at, letter in enumerate(word.text[1:], 2):
-                takes_next = ahead and letter in short and at == len(word.text)
+                takes_next = bool(ahead) and letter in short and at == len(word.text)
                 options.append(
                     (f"-{letter}", ahead.pop() if takes_next else Word(word.text[at:], word.known))
                 )

@@ -83,7 +83,7 @@ class Instructions:
             return False
         self._write(shown, scope, data)
         if self._use.imports and depth < _MAX_IMPORT_DEPTH:
-            for _, target in zip(range(_MAX_IMPORTS), _imports(_as_text(data)), strict=False):
+            for _, target in zip(range(_MAX_IMPORTS), _imports(as_text(data)), strict=False):
                 name = f"@{target[:200]} in {shown}"
                 if target.startswith("~/"):
                     self.refused[name] = OUTSIDE
@@ -95,11 +95,11 @@ class Instructions:
         heading = f"# {shown}" + (f" (only for files in {self._tree.shown(scope)}/)" if scope else "")
         if len(data) <= self._room:
             self._room -= len(data)
-            self._sections.append(f"{heading}\n\n{_as_text(data)}")
+            self._sections.append(f"{heading}\n\n{as_text(data)}")
         elif scope:
             self._sections.append(f"{heading}\n\nRead this file before you work there.")
         else:
-            start, self._room = _as_text(data[: self._room]), 0
+            start, self._room = as_text(data[: self._room]), 0
             self._sections.append(f"{heading}\n\n{start}\n\n(Cut here. Read the rest in the file.)")
             self.warnings.append(
                 f"{shown} is cut short: the agent gets {MAX_BYTES >> 10} KiB of the repository's "
@@ -116,7 +116,7 @@ def as_news(conversation: Conversation, instructions: str) -> str:
     return block("instructions", instructions or "The repository has no instructions any more.")
 
 
-def _as_text(data: bytes) -> str:
+def as_text(data: bytes) -> str:
     return data.decode("utf-8-sig", "replace").replace("\r\n", "\n").strip()
 
 

@@ -6,8 +6,9 @@ the server does it for them. What an agent does load itself is checked before ea
 
 import os
 import posixpath
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 import anyio
@@ -17,6 +18,7 @@ from sandlot_server.agents.contract import Adapter, Repository
 from sandlot_server.errors import FailedPrecondition
 from sandlot_server.sandboxes.contract import Sandbox
 from sandlot_server.sessions.permissions.gathering import denied_paths
+from sandlot_server.sessions.repository.commands import read_commands
 from sandlot_server.sessions.repository.instructions import DENIED, OUTSIDE, Instructions
 from sandlot_server.sessions.repository.tree import Disk, Remote, Tree
 from sandlot_server.sessions.state import SessionState
@@ -29,6 +31,7 @@ class Loaded:
     repository: Repository
     instructions: str
     warnings: Sequence[str]
+    commands: Mapping[str, str]  # their prompts, by name
 
 
 async def load(state: SessionState, sandbox: Sandbox) -> Loaded:
@@ -59,7 +62,7 @@ def _load(
     instructions = Instructions(tree, use, denied)
     instructions.gather(folders, subfolders)
 
-    refused = {}
+    refused: dict[str, str] = {}
     if use.reads_itself:
         its_own = replace(use, instructions=(), more_instructions=use.reads_itself, imports=True)
         (check := Instructions(tree, its_own, denied)).gather(folders, subfolders)
@@ -85,7 +88,10 @@ def _load(
 
     left_out = (f"{name} is not given to the agent: it {why}." for name, why in instructions.refused.items())
     warnings = [*instructions.warnings, *left_out][:_MAX_WARNINGS]
-    return Loaded(Repository(tree.root, settings), instructions.text, warnings)
+    commands: dict[str, str] = {}
+    for folder, name in product(folders, use.commands if session.trust_workspace else ()):
+        commands |= read_commands(tree, posixpath.join(folder, name))
+    return Loaded(Repository(tree.root, settings), instructions.text, warnings, commands)
 
 
 def _check_parents(tree: Tree, adapter: Adapter, session: pb.Session) -> None:

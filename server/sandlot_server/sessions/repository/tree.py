@@ -162,7 +162,7 @@ class Tree:
         """The file, or the files in the folder at any depth; and the paths there that lead outside."""
         files: list[str] = []
         outside: list[str] = []
-        waiting, entered = deque([path]), set()
+        waiting, entered = deque([path]), set[str]()
         while waiting:
             try:
                 real, kind = self.resolve(path := waiting.popleft())

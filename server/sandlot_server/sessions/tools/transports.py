@@ -178,7 +178,8 @@ class _Network(httpcore2.AsyncNetworkBackend):
             return await place.sandbox.dial(port)
         command = dataclasses.replace(place.command, argv=["sh", "-c", _TUNNEL, host, str(port)])
         with anyio.CancelScope(shield=True):
-            return _Tunnel(await place.sandbox.spawn(command))
+            process = await place.sandbox.spawn(command)
+        return _Tunnel(process)
 
 
 class _Tunnel(StapledByteStream):

@@ -88,9 +88,9 @@ class Upstream:
         try:
             with anyio.move_on_after(self._start_seconds) as limit:
                 async with (
-                    connect(self._server, self._place) as streams,
+                    connect(self._server, self._place) as (incoming, outgoing),
                     ClientSession(
-                        *streams, list_roots_callback=self._roots, message_handler=self._told
+                        incoming, outgoing, list_roots_callback=self._roots, message_handler=self._told
                     ) as session,
                 ):
                     await self._introduce(session)

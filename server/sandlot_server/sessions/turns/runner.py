@@ -16,6 +16,7 @@ from sandlot_server.sessions.features import support
 from sandlot_server.sessions.permissions.requests import Pending
 from sandlot_server.sessions.profiles import examples
 from sandlot_server.sessions.reading.content import whole_text
+from sandlot_server.sessions.repository.commands import expand
 from sandlot_server.sessions.repository.instructions import as_news
 from sandlot_server.sessions.state import COMPLETED, Outcome, RunningTurn, SessionState, end_turn, failure
 from sandlot_server.sessions.strategy.attempts import Attempts
@@ -58,10 +59,10 @@ class TurnRunner:
         await self._close(self._running.stop or outcome)
 
     async def _converse(self) -> Outcome:
-        state, turn = self._state, self._turn
+        state, turn, workspaces = self._state, self._turn, self._state.services.workspaces
         await state.log.committed()
         await state.services.store.check_room()
-        await moving.catch_up(state)
+        await moving.catch_up(state, self._agent, even_empty=turn.allow_empty_workspace)
         await inheritance.catch_up(state, self._agent.requests)
         text = await self._prompt_as_sent()
         message = pb.UserMessage(text=text, attachments=turn.attachments, generated=turn.compact)
@@ -76,6 +77,8 @@ class TurnRunner:
         if self._agent.process is None and not self._running.stop:
             self._agent.start(self._tasks)  # so that it starts during the checkpoint
         await self._checkpoints.before_turn(turn.id, moment)
+        if not self._running.stop:
+            await workspaces.watch(state.session.sandbox_id, self, state.announce)
 
         task, follow_up, first = text, "", True
         while True:
@@ -120,6 +123,7 @@ class TurnRunner:
                 started = True
             elif process.usable and not self._repository_checked:
                 self._repository_checked = True
+                await process.refresh_login()
                 await self._stop_if_outdated(process)
             elif process.usable:
                 self._agent.refresh()
@@ -145,8 +149,9 @@ class TurnRunner:
         if first or process is not self._prompted:
             before.append(await self._memory.missing(with_this_turn=not first))
         if Feature.SYSTEM_PROMPT not in state.adapter.native:
-            before.append(as_news(state.note.conversation, process.instructions))
+            before.append(as_news(state.note.conversation, process.loaded.instructions))
         if first:
+            text = expand(text, process.loaded.commands)
             before.append(self._examples)
             images, paths = await attachments.deliver(state, turn, process.home)
             after += [prompts.attached_files(paths)] if paths else []
@@ -158,6 +163,7 @@ class TurnRunner:
     async def _exchange(self, process: AgentProcess, prompt: Prompt) -> Outcome:
         """Gives the agent a prompt, and waits until it has finished, died or been stopped."""
         state, running, limits = self._state, self._running, self._state.services.limits
+        await process.fall_silent()
         if running.stop:
             return running.stop
         state.items.turn_id, state.note.conversation.begun = self._turn.id, True
@@ -211,6 +217,7 @@ class TurnRunner:
         state.items.settle(turn.id, outcome.stop_reason)
         if self._prompted and not await self._memory.settle(outcome) and state.adapter.state_paths:
             await self._agent.snapshots.take(turn.id, self._prompted.home.files)
+        await state.services.workspaces.guard.end(state.session.sandbox_id, self)
         await self._checkpoints.after_turn(turn)
         if message := state.items.last_message:
             turn.output_text = message.agent_message.text

@@ -69,7 +69,7 @@ def objection(budget: pb.Budget, used: pb.Usage, gaps: Gaps, *, or_reached: bool
     if bound := passed(budget, used, or_reached=or_reached):
         return f"budget is spent: {bound}."
     for name in ("max_cost_usd", "max_tokens"):
-        if gaps.unreported and budget.HasField(name):  # type: ignore[arg-type]
+        if gaps.unreported and budget.HasField(name):
             return (
                 f"{name} cannot be kept, since {gaps.unreported} reported no usage. "
                 "Bound the work by max_tool_calls or max_working_time instead."

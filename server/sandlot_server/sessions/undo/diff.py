@@ -79,5 +79,5 @@ async def page_of(
         raise InvalidArgument("BAD_PAGE", "The files have changed since the last page. Start from the first.")
     if (end := start + len(page.file_changes)) < page.total_files:
         page.next_page_token = f"{end}.{present}"
-    await anyio.to_thread.run_sync(lambda: [masker.message(change) for change in page.file_changes])
+    await anyio.to_thread.run_sync(masker.message, page)
     return page

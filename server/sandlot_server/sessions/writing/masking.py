@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from mmap import mmap
 from traceback import format_exception
 from typing import Any
 
@@ -47,7 +48,7 @@ class Masker:
         """For binary and encoded data, in which a short value can occur by chance."""
         return Masker(secret for secret in self._secrets if len(secret) >= _MIN_DISTINCTIVE_LENGTH)
 
-    def spans(self, data: bytes) -> list[tuple[int, int]]:
+    def spans(self, data: bytes | mmap) -> list[tuple[int, int]]:
         """Where each secret begins and ends."""
         found = (re.finditer(re.escape(form), data) for form in self._encoded)
         return sorted(match.span() for matches in found for match in matches)
