@@ -15,7 +15,7 @@ pytestmark = pytest.mark.anyio
 async def ask(allowed, request):
     """The proxy's whole answer, and what it reported."""
     denials = []
-    proxy = AllowListProxy(HostPattern.parse(allowed).allows, denials.append)
+    proxy = AllowListProxy(HostPattern.parse(allowed).allows, denials.append, {})
     client, served = [await UNIXSocketStream.from_socket(end) for end in socket.socketpair()]
 
     async def serve():

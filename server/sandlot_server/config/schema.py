@@ -50,6 +50,10 @@ class EndpointConfig(Section, frozen=True):
     api: Api | None = None
     base_url: str = ""
     api_key_env: str = ""
+    api_key_command: tuple[str, ...] = ()  # prints the key
+    auth: str = ""  # "bearer", or the header that carries the key; the API's own way if unset
+    headers: dict[str, str] = field(default_factory=dict)  # ${NAME} is a variable of the server
+    query: dict[str, str] = field(default_factory=dict)
     model: str = ""
     script: Path | None = None  # makes it a scripted model that follows this file
 
@@ -93,6 +97,10 @@ class ReplicasConfig(Section, frozen=True):
     lease_seconds: Annotated[float, Meta(ge=1, le=3600)] = 20
     drain_seconds: Annotated[float, Meta(ge=0)] = 300
     ca_file: Path | None = None  # that signed the other replicas' certificates; the system's if unset
+
+
+class NetworkConfig(Section, frozen=True):
+    ca_file: Path | None = None  # trusted beside the system's; SSL_CERT_FILE if unset
 
 
 class HttpConfig(Section, frozen=True):
@@ -144,6 +152,7 @@ class Config(Section, frozen=True):
     retention: Retention = Retention()
     store: StoreConfig = StoreConfig()
     replicas: ReplicasConfig = ReplicasConfig()
+    network: NetworkConfig = NetworkConfig()
     http: HttpConfig = HttpConfig()
     tls: TlsConfig | None = None
     sandboxes: SandboxesConfig = SandboxesConfig()

@@ -4,7 +4,7 @@ import importlib
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self, get_args
 from urllib.parse import urlsplit
 
@@ -13,11 +13,15 @@ import anyio.to_thread
 
 from sandlot_server.config import Api, EndpointConfig
 from sandlot_server.errors import FailedPrecondition, InvalidArgument, suggest
-from sandlot_server.models.endpoint import Endpoint
+from sandlot_server.models.endpoint import Additions, Endpoint
+from sandlot_server.models.key_command import KeyCommand
 from sandlot_server.models.scripted.directives import Script, load_script
 
 PLACEHOLDER_KEY = "sandlot-no-key-needed"
 _OLLAMA_PORT = 11434
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_SET_BY_HTTP = ("host", "content-length", "transfer-encoding", "connection", "accept-encoding")
 _URL_REMEDY = "must be an http:// or https:// URL with no password or query, such as http://127.0.0.1:9000."
 
 
@@ -32,6 +36,7 @@ class _Definition:
     free: bool = False
     model: str = ""
     script: Script | None = None
+    additions: Additions = field(default_factory=Additions)  # with ${NAME} still in them
 
 
 _SCRIPTED = _Definition(get_args(Api), needs_key=False, is_root_url=True, script=Script())
@@ -69,7 +74,7 @@ class Endpoints:
     """Owns the scripted models' servers, which start on first use."""
 
     def __init__(self, configured: Mapping[str, EndpointConfig], environ: Mapping[str, str]) -> None:
-        self._definitions = _BUILT_IN | {name: _define(name, it) for name, it in configured.items()}
+        self._definitions = _BUILT_IN | {name: _define(name, it, environ) for name, it in configured.items()}
         self._environ = environ
         self._servers = AsyncExitStack()
         self._server_urls: dict[str, str] = {}
@@ -86,6 +91,7 @@ class Endpoints:
         api = self._api(name, apis)
         self._key(name, secrets)
         self._url(name)
+        self._additions(name)
         return api
 
     async def resolve(self, name: str, apis: Sequence[Api], secrets: Mapping[str, str]) -> Endpoint:
@@ -97,7 +103,7 @@ class Endpoints:
         if definition.is_root_url:
             url = url.removesuffix("/v1") + ("/v1" if api.startswith("openai") else "")
         source = _key_source(definition, secrets, self._environ)
-        return Endpoint(name, api, url, key, definition.model, key_source=source, free=definition.free)
+        return Endpoint(name, api, url, key, definition.model, source, definition.free, self._additions(name))
 
     def has_key(self, name: str) -> bool:
         """Whether a session can use it with no key of its own."""
@@ -108,7 +114,9 @@ class Endpoints:
         return self._get(name).model
 
     def secret_values(self) -> list[str]:
-        return sorted({key for it in self._definitions.values() for key in _keys(it, self._environ)})
+        values = {key for it in self._definitions.values() for key in _keys(it, self._environ)}
+        names = (name for it in self._definitions.values() for name in _variables_in(it.additions))
+        return sorted({*values, *filter(None, (self._environ.get(name, "").strip() for name in names))})
 
     def keys_among(self, secrets: Mapping[str, str], names: Collection[str] | None = None) -> set[str]:
         """The secrets that are keys of those endpoints, or of any."""
@@ -151,6 +159,21 @@ class Endpoints:
             )
         return keys[0] if keys else PLACEHOLDER_KEY
 
+    def _additions(self, name: str) -> Additions:
+        additions = self._get(name).additions
+        values = {variable: self._environ.get(variable, "").strip() for variable in _variables_in(additions)}
+        for variable, value in values.items():
+            if not (value and value.isprintable()):
+                raise FailedPrecondition(
+                    "MISSING_API_KEY",
+                    f"The endpoint {name} refers to ${{{variable}}}. Set that for the server, to one line.",
+                )
+        headers, query = (
+            {key: _VARIABLE.sub(lambda found: values[found[1]], text) for key, text in table.items()}
+            for table in (additions.headers, additions.query)
+        )
+        return replace(additions, headers=headers, query=query, hidden=tuple(values.values()))
+
     def _url(self, name: str) -> str:
         definition = self._get(name)
         url = self._environ.get(definition.url_variable, "").strip()
@@ -179,7 +202,13 @@ def _keys(definition: _Definition, variables: Mapping[str, str]) -> list[str]:
     return [key for name in definition.key_variables if (key := variables.get(name, "").strip())]
 
 
+def _variables_in(additions: Additions) -> list[str]:
+    return _VARIABLE.findall(" ".join([*additions.headers.values(), *additions.query.values()]))
+
+
 def _key_source(definition: _Definition, secrets: Mapping[str, str], environ: Mapping[str, str]) -> str:
+    if definition.additions.key_command:
+        return "its api_key_command"
     for owner, variables in (("the session's secret", secrets), ("the server's variable", environ)):
         for name in definition.key_variables:
             if variables.get(name, "").strip():
@@ -187,7 +216,7 @@ def _key_source(definition: _Definition, secrets: Mapping[str, str], environ: Ma
     return ""
 
 
-def _define(name: str, config: EndpointConfig) -> _Definition:
+def _define(name: str, config: EndpointConfig, environ: Mapping[str, str]) -> _Definition:
     """A table named like a built-in endpoint changes only the keys that it sets."""
 
     def mistake(key: str, cause: str) -> InvalidArgument:
@@ -202,9 +231,9 @@ def _define(name: str, config: EndpointConfig) -> _Definition:
         if not config.base_url:
             raise mistake("base_url", "is missing. Set it to the URL that the vendor's SDK would take.")
         definition = _Definition([], needs_key=False)
-    if definition.script is not None and (config.base_url or config.api_key_env):
-        key = "base_url" if config.base_url else "api_key_env"
-        raise mistake(key, "has no meaning for a scripted model. Remove it.")
+    for key in ("base_url", "api_key_env", "api_key_command", "auth", "headers", "query"):
+        if definition.script is not None and getattr(config, key):
+            raise mistake(key, "has no meaning for a scripted model. Remove it.")
     if config.base_url:
         if not _is_base_url(config.base_url):
             raise mistake("base_url", _URL_REMEDY)
@@ -213,7 +242,25 @@ def _define(name: str, config: EndpointConfig) -> _Definition:
         if not re.fullmatch(r"[A-Za-z_]\w*", config.api_key_env, re.ASCII):
             raise mistake("api_key_env", "must be the name of a variable, such as GATEWAY_KEY, not a key.")
         definition = replace(definition, key_variables=[config.api_key_env], needs_key=True)
-    return replace(definition, apis=[config.api] if config.api else definition.apis, model=config.model)
+    key_command = None
+    if config.api_key_command:
+        if config.api_key_env:
+            raise mistake("api_key_command", "and api_key_env both give the key. Remove one.")
+        key_command = KeyCommand(name, config.api_key_command, environ)
+        definition = replace(definition, key_variables=(), needs_key=False)
+    if config.auth and not _HEADER_NAME.fullmatch(config.auth):
+        raise mistake("auth", 'must be "bearer", or the name of a header, such as "api-key".')
+    for header, value in config.headers.items():
+        if not (_HEADER_NAME.fullmatch(header) and value.isprintable()) or header.lower() in _SET_BY_HTTP:
+            raise mistake(
+                "headers", f"has {header[:100]!r}, which cannot be sent as it is. Mend or remove it."
+            )
+    return replace(
+        definition,
+        apis=[config.api] if config.api else definition.apis,
+        model=config.model,
+        additions=Additions(key_command, config.auth.lower(), config.headers, config.query),
+    )
 
 
 def _is_base_url(url: str) -> bool:

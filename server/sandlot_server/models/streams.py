@@ -18,7 +18,8 @@ async def splice(client: ByteStream, server: ByteStream) -> None:
                 async for chunk in client:
                     await server.send(chunk)
             finally:
-                await server.send_eof()
+                with contextlib.suppress(RuntimeError):  # TLS cannot close one way only
+                    await server.send_eof()
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(upload)

@@ -29,7 +29,7 @@ def inherited_variables(environ: Mapping[str, str]) -> dict[str, str]:
         # Our own services are on loopback, which a proxy cannot reach.
         direct = inherited.get("no_proxy") or inherited.get("NO_PROXY", "")
         direct = direct if direct == "*" else f"{direct},{commands.LOOPBACK_NAMES}".lstrip(",")
-        inherited |= {"no_proxy": direct, "NO_PROXY": direct}
+        inherited |= {"no_proxy": direct, "NO_PROXY": direct, "NODE_USE_ENV_PROXY": "1"}
     return {"PATH": os.defpath} | commands.locale_variables(environ) | inherited
 
 

@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import anyio
 
 from sandlot import v1 as pb
+from sandlot_server.config.certificates import CA_VARIABLES, bundle_of
+from sandlot_server.config.proxies import has_proxy, not_proxied, proxy_for
 from sandlot_server.config.schema import MIB
 from sandlot_server.models.proxy import AllowListProxy
-from sandlot_server.sandboxes.commands import LOOPBACK_NAMES
 from sandlot_server.sandboxes.contract import Sandbox
 from sandlot_server.sandboxes.hosts import HostPattern
 from sandlot_server.sandboxes.tasks import in_background
@@ -17,30 +18,56 @@ from sandlot_server.sandboxes.tasks import in_background
 Notify = Callable[[pb.Notice], None]
 
 _MEMORY_CHECK_SECONDS = 0.5
+_AUTHORITIES = ".sandlot-ca.pem"  # under HOME
+# `host` and `landlock` get the server's own variables, and a vendor's sandbox is on the vendor's network.
+_BEHIND_OUR_PROXY = ("bubblewrap", "docker", "kubernetes")
 
 
 @dataclass(frozen=True)
 class Access:
-    env: Mapping[str, str] = field(default_factory=dict)
+    defaults: Mapping[str, str]
+    enforced: Mapping[str, str]
+
+    def variables(self, own: Mapping[str, str]) -> dict[str, str]:
+        """For a command that comes with these."""
+        return {**self.defaults, **own, **self.enforced}
 
 
 @contextlib.asynccontextmanager
 async def grant_access(
-    sandbox: Sandbox,
-    record: pb.Sandbox,
-    notify: Notify,
-    environ: Mapping[str, str],
+    sandbox: Sandbox, record: pb.Sandbox, session_id: str, notify: Notify, environ: Mapping[str, str]
 ) -> AsyncIterator[Access]:
     async with contextlib.AsyncExitStack() as stack:
-        env = {}
+        defaults, enforced = await _share_authorities(sandbox, session_id, environ), {}
         if record.network == pb.Sandbox.ALLOW_LIST:
-            port = await stack.enter_async_context(sandbox.expose(_proxy(record, notify).serve))
-            url = f"http://127.0.0.1:{port}"
-            env = {"http_proxy": url, "https_proxy": url, "no_proxy": LOOPBACK_NAMES}
-            env |= {name.upper(): value for name, value in env.items()} | {"NODE_USE_ENV_PROXY": "1"}
+            patterns = [HostPattern.parse(host) for host in record.allowed_hosts]
+            proxy = _proxy(lambda *to: any(each.allows(*to) for each in patterns), notify, environ)
+            enforced = _proxy_variables(await stack.enter_async_context(sandbox.expose(proxy.serve)), {})
+        elif (
+            record.network == pb.Sandbox.OPEN and record.provider in _BEHIND_OUR_PROXY and has_proxy(environ)
+        ):
+            # By way of the server, since the proxy's address may mean nothing inside, and has a password.
+            proxy = _proxy(lambda *to: bool(proxy_for("https", *to, environ)), notify, environ)
+            defaults |= _proxy_variables(
+                await stack.enter_async_context(sandbox.expose(proxy.serve)), environ
+            )
         if record.limits.memory_bytes:
             await stack.enter_async_context(_report_memory_kills(sandbox, record, notify))
-        yield Access(env)
+        yield Access(defaults, enforced)
+
+
+async def _share_authorities(sandbox: Sandbox, session_id: str, environ: Mapping[str, str]) -> dict[str, str]:
+    if not (bundle := bundle_of(environ)):
+        return {}
+    home = await sandbox.home(session_id)
+    await home.files.write(_AUTHORITIES, await anyio.Path(bundle).read_bytes())
+    return dict.fromkeys(CA_VARIABLES, f"{home.path}/{_AUTHORITIES}")
+
+
+def _proxy_variables(port: int, environ: Mapping[str, str]) -> dict[str, str]:
+    url = f"http://127.0.0.1:{port}"
+    env = {"http_proxy": url, "https_proxy": url, "no_proxy": not_proxied(environ)}
+    return env | {name.upper(): value for name, value in env.items()} | {"NODE_USE_ENV_PROXY": "1"}
 
 
 def login_warning(record: pb.Sandbox) -> pb.Notice:
@@ -52,11 +79,9 @@ def login_warning(record: pb.Sandbox) -> pb.Notice:
     return pb.Notice(kind=pb.Notice.WARNING, message=message)
 
 
-def _proxy(record: pb.Sandbox, notify: Notify) -> AllowListProxy:
-    patterns = [HostPattern.parse(host) for host in record.allowed_hosts]
+def _proxy(allows: Callable[[str, int], bool], notify: Notify, environ: Mapping[str, str]) -> AllowListProxy:
     return AllowListProxy(
-        lambda host, port: any(pattern.allows(host, port) for pattern in patterns),
-        lambda message: notify(pb.Notice(kind=pb.Notice.NETWORK_DENIED, message=message)),
+        allows, lambda message: notify(pb.Notice(kind=pb.Notice.NETWORK_DENIED, message=message)), environ
     )
 
 

@@ -70,7 +70,7 @@ class Background:
                     asked = self.asked
                     argv = list(asked.argv) or commands.shell_argv(asked.command or _INTERACTIVE_SHELL)
                     size = _size(asked.terminal) if asked.HasField("terminal") else None
-                    command = Command(argv, {**asked.env, **access.env}, asked.cwd, terminal=size)
+                    command = Command(argv, access.variables(asked.env), asked.cwd, terminal=size)
                     await self._attend(await box.spawn(command))
                 state = pb.Process.EXITED
         except Exception as error:

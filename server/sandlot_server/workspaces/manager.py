@@ -384,7 +384,12 @@ class Workspaces:
 
     @contextlib.asynccontextmanager
     async def access(
-        self, sandbox_id: str, notify: Callable[[pb.Notice], None], *, has_login: bool = False
+        self,
+        sandbox_id: str,
+        notify: Callable[[pb.Notice], None],
+        session_id: str = "",
+        *,
+        has_login: bool = False,
     ) -> AsyncIterator[Access]:
         """What a session's agent, or a command, is given to reach the outside."""
         sandbox = await self._connect(sandbox_id)
@@ -392,7 +397,7 @@ class Workspaces:
         provider = await self._registry.describe(record.provider)
         if has_login and pb.Sandbox.MODEL_ONLY in provider.networks:
             notify(login_warning(record))
-        async with grant_access(sandbox, record, notify, self.site.environ) as access:
+        async with grant_access(sandbox, record, session_id, notify, self.site.environ) as access:
             yield access
 
 

@@ -61,7 +61,7 @@ class Processes:
     async def _exec(self, request: pb.ExecRequest, seconds: float) -> pb.ExecResponse:
         reply = pb.ExecResponse()
         async with self._workspaces.for_command(request.sandbox_id, notices_into(reply)) as (sandbox, access):
-            command = Command(shell_argv(request.command), {**request.env, **access.env}, request.cwd)
+            command = Command(shell_argv(request.command), access.variables(request.env), request.cwd)
             cap = request.max_output_bytes or MAX_OUTPUT_BYTES
             reply.MergeFrom(await run_command(sandbox, command, seconds=seconds, max_output_bytes=cap))
         return reply

@@ -21,6 +21,8 @@ from sandlot_server.cli.serve import data_folder, storage
 from sandlot_server.cli.serve.logs import configure_logging
 from sandlot_server.config import Config
 from sandlot_server.config.address import Address
+from sandlot_server.config.certificates import trust_private_authorities
+from sandlot_server.config.proxies import proxy_passwords
 from sandlot_server.config.schema import ReplicasConfig
 from sandlot_server.errors import InvalidArgument
 from sandlot_server.gateway.run_folder import run_folder
@@ -116,7 +118,11 @@ async def run_server(options: Options) -> None:
 
 
 async def _open_services(stack: AsyncExitStack, options: Options, token: str | None) -> Services:
-    config, folder, environ = options.config, options.data_dir, dict(os.environ)
+    config, folder = options.config, options.data_dir
+    os.environ.update(
+        trust_private_authorities(config.network.ca_file, os.environ, folder / "authorities.pem")
+    )
+    environ = dict(os.environ)
     endpoints = await stack.enter_async_context(Endpoints(config.endpoints, environ))
     secrets_key = environ.get("SANDLOT_SECRETS_KEY", "").strip() or data_folder.kept_key(
         folder / "secrets.key"
@@ -130,6 +136,7 @@ async def _open_services(stack: AsyncExitStack, options: Options, token: str | N
         *webhook_keys,
         *storage.passwords(options.store, environ),
         *endpoints.secret_values(),
+        *proxy_passwords(environ),
     )
     known_secrets = tuple(key for key in keys if len(key) >= _MIN_MASKED_LENGTH)
     configure_logging(options.log_level, Masker(known_secrets).text)

@@ -60,14 +60,14 @@ def of_exception(endpoint: Endpoint, cause: Exception) -> Refusal:
     if isinstance(cause, aiohttp.ClientHttpProxyError):
         words, transient = f"the proxy answered HTTP {cause.status}", cause.status >= 500
     elif isinstance(cause, aiohttp.ClientConnectorCertificateError):
-        words = str(cause.certificate_error)
+        words = f"{cause.certificate_error}. If a private authority signed it, set network.ca_file"
     elif isinstance(cause, OSError) and cause.errno and cause.errno > 0 and not insecure:
         words = os.strerror(cause.errno)
     elif isinstance(cause, OSError) and cause.strerror:
         words = cause.strerror
     what = "hung up before its reply" if connected and transient else "could not be reached"
     message = f"The endpoint {endpoint.name} {what}: {words}."
-    if not connected:
+    if not (connected or insecure):
         message += f" Check that it is running at {endpoint.base_url}."
     error = pb.TurnError(kind=pb.TurnError.PROVIDER, message=message, retryable=transient)
     return Refusal(error, transient, connected=connected)

@@ -16,7 +16,8 @@ from anyio.abc import ByteStream
 
 from sandlot import v1 as pb
 from sandlot_server.config import Api
-from sandlot_server.models.endpoint import Endpoint
+from sandlot_server.errors import SandlotError
+from sandlot_server.models.endpoint import Additions, Endpoint
 from sandlot_server.models.failures import output_limit
 from sandlot_server.models.relay import refusals
 from sandlot_server.models.relay.calls import Call, Ending, Listener, Replying, Waiting
@@ -99,7 +100,9 @@ class Relay:
 
     def seen_from_inside(self, port: int) -> Endpoint:
         base_url = f"http://127.0.0.1:{port}{self._prefix}"
-        return dataclasses.replace(self._endpoint, base_url=base_url, api_key=self._placeholder)
+        return dataclasses.replace(
+            self._endpoint, base_url=base_url, api_key=self._placeholder, additions=Additions()
+        )
 
     async def serve(self, stream: ByteStream) -> None:
         await serve_http(self._server, stream)
@@ -204,6 +207,8 @@ class Relay:
             refusal = refusals.of_exception(self._endpoint, error)
             self._reached |= refusal.connected
             return refusal
+        except SandlotError as error:  # of the key's command
+            return Refusal(pb.TurnError(kind=pb.TurnError.AUTH, message=error.message), transient=False)
         finally:
             if reply is not None:
                 reply.release()

@@ -1,14 +1,17 @@
 """The request to the endpoint itself: its address, key, headers, proxy and TLS."""
 
-import urllib.request
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
 import aiohttp
+import anyio
 from multidict import CIMultiDict, MultiMapping
 from yarl import URL
 
+from sandlot_server.config.certificates import tls_context
+from sandlot_server.config.proxies import proxy_for
+from sandlot_server.models import vertex
 from sandlot_server.models.endpoint import Endpoint
 
 KEY_HEADERS = {"authorization": "Bearer ", "x-api-key": "", "x-goog-api-key": "", "api-key": ""}
@@ -37,9 +40,13 @@ class Upstream:
     def __init__(self, endpoint: Endpoint, environ: Mapping[str, str]) -> None:
         self._endpoint = endpoint
         self._base = URL(endpoint.base_url)
-        self._proxy = _proxy_for(self._base, environ)
+        self._environ = environ
+        self._proxy = proxy_for(self._base.scheme, self._base.host or "", self._base.port or 0, environ)
+        self._keys = {endpoint.api_key}  # all that it has sent
 
     async def __aenter__(self) -> Self:
+        is_secure = "https://" in f"{self._base} {self._proxy}"  # loading the authorities takes a while
+        self._tls = await anyio.to_thread.run_sync(tls_context, self._environ) if is_secure else True
         # Only connecting has a time limit, since a slow call that was sent again would be paid for twice.
         self._client = aiohttp.ClientSession(
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS), cookie_jar=aiohttp.DummyCookieJar()
@@ -51,37 +58,54 @@ class Upstream:
 
     async def send(self, request: Request) -> aiohttp.ClientResponse:
         """One attempt. Returns once the reply's headers are there; the caller releases it."""
+        if not (command := self._endpoint.additions.key_command):
+            return await self._send(request, self._endpoint.api_key)
+        reply = await self._send(request, key := await command.key())
+        if reply.status in (401, 403):
+            try:
+                renewed = await command.key(refused=key)
+            except BaseException:
+                reply.release()
+                raise
+            if renewed != key:
+                reply.release()
+                return await self._send(request, renewed)
+        return reply
+
+    async def _send(self, request: Request, key: str) -> aiohttp.ClientResponse:
+        self._keys.add(key)
+        additions, path, body = self._endpoint.additions, request.path, request.body
         headers = CIMultiDict((k, v) for k, v in request.headers.items() if k.lower() not in _NOT_SENT)
-        headers.update({name: KEY_HEADERS[name] + self._endpoint.api_key for name in request.key_headers})
-        if request.body:
-            headers["Content-Length"] = str(len(request.body))
-        url = self._base.with_path(self._base.path.rstrip("/") + request.path)
+        if additions.auth == "bearer":
+            headers["authorization"] = f"Bearer {key}"
+        elif additions.auth:
+            headers[additions.auth] = key
+        else:
+            headers.update({name: KEY_HEADERS[name] + key for name in request.key_headers})
+        headers.update(additions.headers)
+        if vertex.is_vertex(self._endpoint.base_url):
+            path, body = vertex.adapt(path, headers, body)
+        if body:
+            headers["Content-Length"] = str(len(body))
+        url = self._base.with_path(self._base.path.rstrip("/") + path)
         return await self._client.request(
             request.method,
-            url.with_query(request.query).update_query(self._base.query),
+            url.with_query(request.query).update_query(additions.query),
             headers=headers,
-            data=_slices(request.body) if len(request.body) > _SLICE_BYTES else request.body or None,
+            data=_slices(body) if len(body) > _SLICE_BYTES else body or None,
             allow_redirects=False,
             proxy=self._proxy,
+            ssl=self._tls,
         )
 
     def masked(self, text: str) -> str:
         """An error or a header may quote the key."""
-        key = self._endpoint.api_key
-        return text.replace(key, "[key]") if len(key) >= _MIN_SECRET_LENGTH else text
+        for secret in (*self._keys, *self._endpoint.additions.hidden):
+            text = text.replace(secret, "[key]") if len(secret) >= _MIN_SECRET_LENGTH else text
+        return text
 
 
 async def _slices(body: bytearray) -> AsyncIterator[bytearray]:
     """Written at once, a large body would be copied whole into the socket's buffer."""
     for start in range(0, len(body), _SLICE_BYTES):
         yield body[start : start + _SLICE_BYTES]
-
-
-def _proxy_for(url: URL, environ: Mapping[str, str]) -> str | None:
-    def setting(name: str) -> str:
-        return environ.get(f"{name}_proxy") or environ.get(f"{name.upper()}_PROXY", "")
-
-    direct = {"no": f"localhost,127.0.0.1,::1,{setting('no')}" if setting("no") != "*" else "*"}
-    if urllib.request.proxy_bypass_environment(f"{url.host}:{url.port}", direct):  # type: ignore[attr-defined]
-        return None
-    return setting(url.scheme) or None

@@ -35,13 +35,6 @@ _CHOICES = (
     *("VIRTUAL_ENV", "CONDA_PREFIX", "JAVA_HOME", "GOROOT", "DOTNET_ROOT", "ASDF_DIR"),
     *("PYENV_VERSION", "RBENV_VERSION", "NODENV_VERSION", "GOENV_VERSION", "RUSTUP_TOOLCHAIN"),
 )
-_CERTIFICATES = (
-    "SSL_CERT_FILE",
-    "SSL_CERT_DIR",
-    "NODE_EXTRA_CA_CERTS",
-    "REQUESTS_CA_BUNDLE",
-    "CURL_CA_BUNDLE",
-)
 VERSION_FILES = (".python-version", ".ruby-version", ".node-version", ".nvmrc", ".tool-versions")
 _INTERPRETER = re.compile(rb"#!\s*(/[^\s\0]+)")
 
@@ -67,7 +60,7 @@ class Toolchains:
         if packages := list(user_base.glob("lib/python*/site-packages")):  # of `pip install --user`
             self.env["PYTHONUSERBASE"] = str(user_base)
             self.paths.update(packages)
-        self.paths.update(Path(environ[name]) for name in _CERTIFICATES if environ.get(name))
+        self.paths.update(map(Path, filter(None, environ.get("SSL_CERT_DIR", "").split(os.pathsep))))
         for folder in environ.get("PATH", os.defpath).split(os.pathsep):
             if folder.startswith("/"):
                 self._add_folder(Path(os.path.realpath(folder)))

@@ -79,14 +79,20 @@ async def prepare(
 
     def command_with(more: Mapping[str, str]) -> Command:
         return Command(
-            (), {**env, **more}, session.cwd, session.id, () if adapter.outside else program.mounts
+            (),
+            access.variables({**env, **more}),
+            session.cwd,
+            session.id,
+            () if adapter.outside else program.mounts,
         )
 
     async with (
-        services.workspaces.access(session.sandbox_id, state.announce, has_login=has_login) as access,
+        services.workspaces.access(
+            session.sandbox_id, state.announce, session.id, has_login=has_login
+        ) as access,
         relayed(state, endpoint, place, calls) as endpoint,
         offer_tools(
-            state, requests, list(session.mcp_servers), api, sandbox, command_with(access.env), place
+            state, requests, list(session.mcp_servers), api, sandbox, command_with({}), place
         ) as servers,
     ):
         session.ClearField("mcp_servers")
@@ -106,10 +112,10 @@ async def prepare(
         for path, text in launch.files.items():
             await home.files.write(path, text.encode(), mode=0o700 if text.startswith("#!") else 0o600)
         if adapter.outside:
-            command = command_with(access.env)
+            command = command_with({})
             own_command = Command(launch.argv, {**launch.env, **program.env})
         else:
-            command = own_command = replace(command_with({**launch.env, **access.env}), argv=launch.argv)
+            command = own_command = replace(command_with(launch.env), argv=launch.argv)
         yield Prepared(setup, launch, sandbox, home, command, place, own_command, loaded, login)
 
 

@@ -56,9 +56,9 @@ class Checker:
         # The command runs the agent's code, which must no more see a key than the agent does.
         env = await without_keys(state, {**session.env, **state.secrets()})
         sandbox = await workspaces.open(session.sandbox_id, session.id)
-        async with workspaces.access(session.sandbox_id, state.announce) as access:
+        async with workspaces.access(session.sandbox_id, state.announce, session.id) as access:
             command = Command(
-                shell_argv(f"exec 2>&1\n{check.command}"), {**env, **access.env}, session.cwd, session.id
+                shell_argv(f"exec 2>&1\n{check.command}"), access.variables(env), session.cwd, session.id
             )
             ran = await run_command(sandbox, command, seconds=check.timeout.ToNanoseconds() / 1e9)
         # Masked before it is shortened, which could cut a secret in two.

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -66,7 +65,7 @@ async def offer_tools(
         await services.workspaces.provider(record.provider),
         command,
         services.limits.max_line_bytes,
-        ssl.create_default_context,
+        services.environ,
         lambda text: state.log.masker.text(text),
     )
     own = [await _own_server(state, requests)] if own_tool_names(state.session) else []

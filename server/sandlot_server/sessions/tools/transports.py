@@ -2,11 +2,10 @@
 
 import dataclasses
 import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
-from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 import anyio
 import httpcore2
@@ -21,6 +20,8 @@ from mcp.shared.message import SessionMessage
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Garbage
 from sandlot_server.agents.json_lines import JsonLines
+from sandlot_server.config.certificates import tls_context
+from sandlot_server.config.proxies import proxy_for
 from sandlot_server.errors import SandlotError
 from sandlot_server.models.streams import HUNG_UP
 from sandlot_server.sandboxes.contract import Command, Process, Sandbox
@@ -45,7 +46,7 @@ class Surroundings:
     provider: pb.Provider
     command: Command  # with the session's variables and HOME
     max_line_bytes: int
-    tls: Callable[[], ssl.SSLContext]
+    environ: Mapping[str, str]  # the server's
     mask: Callable[[str], str]
 
     @property
@@ -123,7 +124,7 @@ async def over_http(server: pb.McpServer, place: Surroundings) -> AsyncIterator[
         if response.request.method == "POST" and (status in (401, 403, 405, 407) or status > 500):
             raise Unreachable(f"it answered {status} {response.reason_phrase}")
 
-    tls = await anyio.to_thread.run_sync(place.tls)
+    tls = await anyio.to_thread.run_sync(tls_context, place.environ)
     async with AsyncExitStack() as stack:
         client = httpx2.AsyncClient(
             transport=_Transport(tls, _proxy_for(server.url, place), _Network(place)),
@@ -141,13 +142,12 @@ async def over_http(server: pb.McpServer, place: Surroundings) -> AsyncIterator[
 
 def _proxy_for(url: str, place: Surroundings) -> httpx2.Proxy | None:
     """The one that a program in the sandbox would use."""
-    parts, env = urlsplit(url), {name.lower(): value for name, value in place.command.env.items()}
+    parts, env = urlsplit(url), {**(place.environ if place.has_our_network else {}), **place.command.env}
     host, port = parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
     # A loopback address is the sandbox's own, unless its allow-list names it.
     is_listed = any(HostPattern.parse(each).allows(host, port) for each in place.record.allowed_hosts)
-    is_direct = host in _LOOPBACK or proxy_bypass_environment(host, {"no": env.get("no_proxy", "")})
-    proxy = env.get(f"{parts.scheme}_proxy")
-    return httpx2.Proxy(proxy) if proxy and (is_listed or not is_direct) else None
+    proxy = env["http_proxy"] if is_listed else proxy_for(parts.scheme, host, port, env)
+    return httpx2.Proxy(proxy) if proxy else None
 
 
 class _Transport(httpx2.AsyncHTTPTransport):
