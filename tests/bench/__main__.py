@@ -8,15 +8,17 @@ import resource
 from tests.bench import peer, throughput
 from tests.bench.checkpoint import checkpoint
 from tests.bench.first_answer import first_answer
+from tests.bench.fork import fork
 from tests.bench.history import history
 from tests.bench.postgres import postgres
+from tests.bench.relay import relay
 from tests.bench.start_up import start_up
 
 ROWS = {
     row.__name__: row
     for row in (
         *(throughput.burst, throughput.fan_out, throughput.many_sessions, throughput.latency),
-        *(first_answer, start_up, history, checkpoint, postgres),
+        *(first_answer, relay, start_up, history, checkpoint, fork, postgres),
     )
 }
 

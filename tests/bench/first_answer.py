@@ -52,9 +52,9 @@ async def bare(claude, url, cwd):
     return figures
 
 
-async def ours(sandlot, cwd, provider):
+async def ours(sandlot, cwd, provider, agent="claude", endpoint="model"):
     began = time.monotonic()
-    session = await sandlot.create(cwd, "claude", endpoint="model", sandbox={"provider": provider})
+    session = await sandlot.create(cwd, agent, endpoint=endpoint, sandbox={"provider": provider})
     turn = await session.run(PROMPT)
     figures = _figures(began, sandlot.process)
     assert turn.output_text == "hello"
@@ -79,14 +79,24 @@ async def first_answer(repeats):
         url, cwd = stack.enter_context(scripted_model()), stack.enter_context(tempfile.TemporaryDirectory())
         Path(cwd, "README").write_text("a project\n")
         config = f'[endpoints.model]\napi = "anthropic-messages"\nbase_url = "{url}"\n'
+        # With no endpoint there is no relay, and the agent finds the model by its own variables.
+        config += '[agents.direct]\nprotocol = "claude"\nuse_login = true\n'
+        config += f'env = {{ ANTHROPIC_BASE_URL = "{url}", ANTHROPIC_API_KEY = "{KEY}" }}\n'
         sandlot = await stack.enter_async_context(run_sandlot(config=config))
         contestants = {
             "sandbox-agent": partial(theirs, claude, node, url, cwd),
             "bare CLI": partial(bare, claude, url, cwd),
             "host": partial(ours, sandlot, cwd, "host"),
+            "no relay": partial(ours, sandlot, cwd, "host", "direct", ""),
+            "landlock": partial(ours, sandlot, cwd, "landlock"),
             "bubblewrap": partial(ours, sandlot, cwd, "bubblewrap"),
         }
         for measure in contestants.values():  # fills the disk cache
             await measure()
-        ratios = [("ms", "sandbox-agent", "host"), ("ms", "host", "bare CLI"), ("ms", "bubblewrap", "host")]
-        await compare("New session to first answer, real Claude Code", 2 * repeats + 1, contestants, ratios)
+        ratios = [
+            ("ms", "sandbox-agent", "landlock"),
+            ("ms", "landlock", "bare CLI"),
+            ("ms", "host", "no relay"),
+        ]
+        ratios += [("ms", "landlock", "host"), ("ms", "bubblewrap", "host")]
+        await compare("New session to first answer, real Claude Code", 7 * repeats, contestants, ratios)

@@ -60,7 +60,7 @@ def test_the_scenario_survives_a_dropped_connection(project, server, tmp_path, e
 
 def test_the_thin_layer(project, server):
     env = environment(project, server, HTTP_URL=server.http_url)
-    assert "# pass 12\n" in run("node", "--test-reporter=tap", "behaviour.js", cwd=project, env=env)
+    assert "# pass 13\n" in run("node", "--test-reporter=tap", "behaviour.js", cwd=project, env=env)
 
 
 def test_functions_as_tools(project, server):

@@ -11,7 +11,7 @@ import pytest
 from google.protobuf.json_format import Parse
 
 from sandlot import v1 as pb
-from tests.compatibility.record import ATTACHMENT, CONFIG, CWD, ENV, SECRET, SESSION
+from tests.compatibility.record import ATTACHMENT, CONFIG, ENV, SECRET, SESSION
 from tests.compatibility.surface import reasons, surface
 from tests.support.archives import upload
 from tests.support.server import Server
@@ -63,6 +63,6 @@ def test_a_stored_database_opens_whole(version):
 
 
 @pytest.mark.parametrize("version", VERSIONS, ids=lambda folder: folder.name)
-def test_an_exported_archive_opens_whole(start_server, version):
+def test_an_exported_archive_opens_whole(start_server, version, tmp_path):
     server = start_server(CONFIG)
-    check_whole(upload(server, (version / "session.zip").read_bytes(), cwd=CWD), version)
+    check_whole(upload(server, (version / "session.zip").read_bytes(), cwd=str(tmp_path)), version)

@@ -30,7 +30,8 @@ def resolve(name, apis, environ, secrets=None, **configured):
     ],
 )
 def test_built_in_endpoints_read_the_usual_variables(name, api, environ, url):
-    assert resolve(name, [api], environ) == Endpoint(name, api, url, "k")
+    found = resolve(name, [api], environ)
+    assert (found.name, found.api, found.base_url, found.api_key, found.model) == (name, api, url, "k", "")
 
 
 def test_the_agents_best_api_and_the_sessions_key_win():
@@ -40,7 +41,9 @@ def test_the_agents_best_api_and_the_sessions_key_win():
 
 def test_configured_endpoints():
     environ = {"GATEWAY_KEY": "k", "ANTHROPIC_API_KEY": "a", "OTHER": "x"}
-    expected = Endpoint("gateway", CHAT, "http://127.0.0.1:9/v1", "k", "m")
+    expected = Endpoint(
+        "gateway", CHAT, "http://127.0.0.1:9/v1", "k", "m", "the server's variable GATEWAY_KEY"
+    )
     assert resolve("gateway", [CHAT], environ, gateway=GATEWAY) == expected
     keyless = EndpointConfig(api=MESSAGES, base_url="http://a")
     assert resolve("local", [MESSAGES], environ, local=keyless).api_key == PLACEHOLDER_KEY

@@ -117,7 +117,7 @@ def test_a_suite_with_every_kind_of_check_and_every_report(server, tmp_path, san
 def test_trials_run_side_by_side_and_a_failed_one_can_be_kept(server, tmp_path, sandlot_command):
     (tmp_path / "suite.yaml").write_text(
         f"""
-        targets: {{ one: {{ agent: fake }} }}
+        targets: {{ one: {{ agent: fake, sandbox: {{ provider: host }} }} }}
         cases:
           - {{ name: waits, prompt: "AWAIT {tmp_path}/gate" }}
           - {{ name: opens, prompt: "RUN touch {tmp_path}/gate" }}

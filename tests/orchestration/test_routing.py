@@ -78,7 +78,7 @@ def test_by_labels_and_prompt_size(configured):
 def test_by_remaining_budget(configured, budget, chosen):
     session = start(configured, "by-rule", budget=budget)
     assert route(session, "USAGE 500 100 0 0.6") == ""
-    assert route(session, "SAY hi") == chosen
+    assert route(session, "USAGE 1 1 0 0.01") == chosen
 
 
 def test_a_slow_profile_is_passed_over_in_every_session(configured):

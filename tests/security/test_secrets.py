@@ -139,7 +139,7 @@ def test_a_traceback_in_the_servers_log_is_masked(start_server, tmp_path):
         "import dataclasses, os\n"
         "from sandlot_server.agents import acp\n"
         "def launch(setup):\n"
-        "    raise ValueError(setup.session.mcp_servers[0].env['KEY'], os.environ['SANDLOT_TOKEN'])\n"
+        f"    raise ValueError({SECRETS['KEY']!r}, os.environ['SANDLOT_TOKEN'])\n"
         "ADAPTER = dataclasses.replace(acp.ADAPTER, id='careless', launch=launch)\n"
     )
     (info := tmp_path / "careless-1.dist-info").mkdir()
@@ -147,8 +147,7 @@ def test_a_traceback_in_the_servers_log_is_masked(start_server, tmp_path):
     (info / "entry_points.txt").write_text("[sandlot.agents]\ncareless = careless:ADAPTER\n")
     server = start_server('[agents.careless]\ncommand = ["true"]\n', env={"PYTHONPATH": str(tmp_path)})
     server.logs_errors = True
-    mcp_server = {"name": "tools", "command": ["true"], "env": {"KEY": "${KEY}"}}
-    session = server.session("careless", secrets=SECRETS, mcp_servers=[mcp_server])
+    session = server.session("careless", secrets=SECRETS)
 
     assert session.run("SAY hi").outcome == "FAILED START_FAILED"
     assert "ValueError: ('[masked]', '[masked]')" in server.log

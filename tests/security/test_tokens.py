@@ -14,10 +14,10 @@ from tests.support.driver import Driver, refused
 from tests.support.http import http_rule, methods
 from tests.support.server import Server
 
-READING = ("Get", "List", "Watch", "Read", "Stat", "Export", "Download")
+READING = ("Get", "List", "Watch", "Read", "Stat", "Export", "Download", "Preview")
 ABOUT_NO_SESSION = {"ListAgents", "GetAgent", "ListProviders"}
 WITHIN_A_SESSION = """
-    GetSession DeleteSession SuspendSession CompactSession ExportSession
+    GetSession DeleteSession SuspendSession CompactSession ExportSession GetDiff GetPatch PreviewRewind
     CreateTurn RunTurn ListTurns GetTurn SteerTurn CancelTurn WatchEvents ListEvents ListItems GetContent
     ListPermissionRequests ResolvePermissionRequest ListQuestions AnswerQuestion
     ListToolRequests AnswerToolRequest
@@ -97,7 +97,7 @@ def test_a_session_token_does_not_reach_a_shared_sandbox(server):
 
 
 def test_a_read_only_token_cannot_read_the_servers_keys_through_a_workspace(server):
-    sandbox_id = server.session(cwd=server.folder).get().sandbox_id
+    sandbox_id = server.session(cwd=server.folder, sandbox={"provider": "host"}).get().sandbox_id
     stubs = server.connect(issue(server, read_only=True))
     assert next(stubs.ReadFile(pb.ReadFileRequest(sandbox_id=sandbox_id, path="config.toml"))).data
     assert (server.folder / "data/secrets.key").exists()

@@ -135,7 +135,7 @@ def test_no_turn_starts_in_the_folder_during_a_rewind(paused_git, tmp_path):
             waiting = other.start("RUN head -1 file")
             assert other.call("GetTurn", turn_id=waiting.id).state == pb.Turn.QUEUED
         rewinding.result()
-    assert "line 1" in other.finish(waiting).turn.output_text
+    assert "line 1" in other.finish(waiting).items("tool_call")[0].tool_call.output
 
 
 def test_a_rewind_that_a_crash_cut_off_is_finished_by_its_retry_and_can_be_undone(paused_git, tmp_path):

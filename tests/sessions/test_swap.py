@@ -76,7 +76,7 @@ def test_an_agent_that_is_about_to_be_started_again_can_be_suspended(start_serve
     script = """trap '[ -z "$MARK" ] || { touch "$MARK"; sleep 60; }' TERM; exec 3<&0; "$@" <&3 & wait"""
     command = ["sh", "-c", script, "sh", sys.executable, "-SE", str(SUPPORT / "acp_agent.py")]
     server = start_server(f'[agents.lingering]\nprotocol = "acp"\ncommand = {json.dumps(command)}')
-    session = server.session("lingering")
+    session = server.session("lingering", cwd=tmp_path)
     session.ask("SAY one")
     session.update(env={"ACP_AGENT": "bare", "MARK": str(tmp_path / "ending")})
     until((tmp_path / "ending").exists)

@@ -138,17 +138,24 @@ def _wait_until_ready(engine, process, log):
 
 
 def _image(folder):
-    """busybox, with bash and the C library for the agents."""
-    busybox, bash = (shutil.which(name, path=_PATH) for name in ("busybox", "bash"))
+    """busybox, with bash, git and the C library for the agents."""
+    busybox, bash, git = (shutil.which(name, path=_PATH) for name in ("busybox", "bash", "git"))
     libraries = {
-        Path(path) for path in re.findall(r"/\S+", subprocess.check_output(["ldd", bash], text=True))
+        Path(path)
+        for program in (bash, git)
+        for path in re.findall(r"/\S+", subprocess.check_output(["ldd", program], text=True))
     }
     libc = next(path for path in libraries if path.name.startswith("libc."))
     libraries |= {
         libc.with_name(name) for name in ("libm.so.6", "librt.so.1", "libdl.so.2", "libpthread.so.0")
     }
     root = folder / "image"
-    for target, source in {"/bin/busybox": busybox, "/bin/bash": bash, **{p: p for p in libraries}}.items():
+    for target, source in {
+        "/bin/busybox": busybox,
+        "/bin/bash": bash,
+        "/bin/git": git,
+        **{p: p for p in libraries},
+    }.items():
         (root / str(target)[1:]).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, root / str(target)[1:])
     for applet in set(subprocess.check_output([busybox, "--list"], text=True).split()) - {"busybox"}:

@@ -11,6 +11,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import threading
 import urllib.request
 import uuid
@@ -122,13 +123,11 @@ class Amp:
     def run_tool(self, name, arguments, call_id):
         match name.split("__"):
             case ["Bash"]:
-                streams = {
-                    "stdin": subprocess.DEVNULL,
-                    "stdout": subprocess.PIPE,
-                    "stderr": subprocess.STDOUT,
-                }
-                done = subprocess.run(["bash", "-c", arguments["cmd"]], errors="replace", **streams)
-                return json.dumps({"output": done.stdout, "exitCode": done.returncode})
+                with tempfile.TemporaryFile("w+", errors="replace") as output:
+                    streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+                    done = subprocess.run(["bash", "-c", arguments["cmd"]], **streams)
+                    output.seek(0)
+                    return json.dumps({"output": output.read(), "exitCode": done.returncode})
             case ["Read"]:
                 return Path(arguments["path"]).read_text()
             case ["create_file"]:
@@ -182,6 +181,8 @@ def main():
     except model.Failure as failure:
         error = f"{failure.status} {failure.message}"
         amp.emit("result", subtype="error_during_execution", is_error=True, error=error)
+    except model.Refusal as refusal:
+        amp.emit("result", subtype="error_during_execution", is_error=True, error=f"400 {refusal}")
     except model.Interruption:
         amp.say("assistant", [{"type": "text", "text": "Hanging"}], None)
         threading.Event().wait()

@@ -17,7 +17,7 @@ from sandlot_server.workspaces.manager import Workspaces
 
 ENVIRON = {"PATH": "/usr/bin:/bin", "DOCKER_HOST": "unix:///nonexistent/docker.sock"}
 # On a kernel without it, such tests move to `make test-system`, where they name what is missing.
-NEEDS_LANDLOCK = [] if kernel.abi() else [pytest.mark.system]
+NEEDS_LANDLOCK = pytest.mark.landlock if kernel.abi() else pytest.mark.system
 
 
 class FileRecords:

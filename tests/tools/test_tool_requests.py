@@ -160,3 +160,19 @@ def test_an_agent_with_only_stdio_gets_a_command(server):
 def test_a_bad_declaration_is_refused(server, settings, words):
     with refused("INVALID_ARGUMENT", saying=words):
         server.session(**settings)
+
+
+def test_an_ask_rule_holds_for_a_call_that_goes_straight_to_the_server(server):
+    rules = [{"tool": "mcp__sandlot__double", "action": "ASK"}]
+    session = server.session(tools=[DOUBLE], permission_policy={"rules": rules})
+    agent = Agent(session)
+    denied = agent.call({"n": 1})
+    first = session.wait_for("permission_requested")
+    session.resolve(first, "DENY", "Not that.")
+    assert denied.result() == ("Not that.", True)
+    assert not session.call("ListToolRequests").tool_requests
+
+    allowed = agent.call({"n": 2})
+    session.resolve(session.wait_for("permission_requested", lambda it: it.id != first.id), "ALLOW_ONCE")
+    session.call("AnswerToolRequest", id=session.wait_for("tool_requested").id, output="4")
+    assert allowed.result() == ("4", False)

@@ -150,6 +150,7 @@ def test_a_change_of_the_rules_is_no_change_of_the_files(checkpointed, folder):
     git(folder, "rm", "-q", "--cached", "notes", "draft")
     sandlot, before = checkpointed(folder), contents(folder)
     move = sandlot.turn(
+        "touch ../tick; until touch ../tock; [ ../tock -nt ../tick ]; do :; done; "  # files' times are coarse
         "printf 'notes\\ndraft' > .gitignore; echo secret > draft; echo 2 > edited.key; "
         "echo 2 > venv/changed; touch new.key logs/new"
     )

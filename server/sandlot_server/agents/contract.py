@@ -308,9 +308,11 @@ class Adapter:
     skills_path: str = ""  # under HOME: where it looks for NAME/SKILL.md
     login_paths: Sequence[str] = ()  # under HOME: the files that hold a login
     repository: RepositoryUse = RepositoryUse()
-    # Its process runs beside the server, and gets the real key but none of the session's variables. Its
-    # channel does its work in the sandbox.
+    # Its process runs beside the server, and gets none of the session's variables. Its channel does its
+    # work in the sandbox.
     outside: bool = False
+    # It takes a model's final refusal as it came, tries no more, and may have an answer to it.
+    handles_refusals: bool = False
     one_turn_per_process: bool = False
     verified: bool = True
     note: str = ""

@@ -4,7 +4,7 @@ import socket
 from collections.abc import Callable
 
 import anyio
-from anyio.abc import ByteStream, UNIXSocketStream
+from anyio.abc import ByteStream, SocketStream
 
 HUNG_UP = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.EndOfStream, OSError)
 
@@ -31,6 +31,7 @@ async def splice(client: ByteStream, server: ByteStream) -> None:
 
 async def serve_http(server: Callable[[], asyncio.BaseProtocol], client: ByteStream) -> None:
     ours, theirs = socket.socketpair()  # aiohttp serves only sockets
-    async with await UNIXSocketStream.from_socket(ours) as stream:
+    # Not a UNIXSocketStream, whose wait for data raises in the event loop if it is cancelled as data comes.
+    async with await SocketStream.from_socket(ours) as stream:
         await asyncio.get_running_loop().connect_accepted_socket(server, theirs)
         await splice(client, stream)

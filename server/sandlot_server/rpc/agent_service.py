@@ -7,7 +7,6 @@ from google.api.httpbody_pb2 import HttpBody
 from google.protobuf.empty_pb2 import Empty
 
 from sandlot import v1 as pb
-from sandlot_server.errors import InvalidArgument
 from sandlot_server.rpc.auth import Authenticator, creation_ns
 from sandlot_server.rpc.dispatch import Call
 from sandlot_server.rpc.streams import download, last_event_id
@@ -113,8 +112,6 @@ class AgentService:
 
     def ExportSession(self, request: pb.ExportSessionRequest, _: Call) -> Stream[HttpBody, None]:
         match request.format:
-            case request.FORMAT_UNSPECIFIED | request.ARCHIVE:
-                return download("application/zip", exporting.export_session(self._services, request))
             case request.JSONL:
                 return download(
                     "application/jsonl", transcript.as_json_lines(self._store, request.session_id)
@@ -122,7 +119,7 @@ class AgentService:
             case request.MARKDOWN:
                 markdown = transcript.as_markdown(self._store, request.session_id)
                 return download("text/markdown; charset=utf-8", markdown)
-        raise InvalidArgument("BAD_FORMAT", "format must be ARCHIVE, JSONL or MARKDOWN.")
+        return download("application/zip", exporting.export_session(self._services, request))
 
     async def ImportSession(self, pieces: AsyncIterator[pb.ImportSessionRequest], _: Call) -> pb.Session:
         return await importing.import_session(self._registry, pieces)

@@ -100,3 +100,24 @@ def test_cursors_own_plan_is_approved_and_carried_out_in_one_turn(server):
     assert "Carry it out" in result.turn.output_text
     assert json.loads(session.ask("SETTINGS"))["mode"] == "agent"
     assert (session.get().mode, select(session.events(), "unmapped")) == (pb.Session.DEFAULT, [])
+
+
+def test_a_chunk_just_after_the_end_does_not_join_the_next_turn(start_server):
+    command = json.dumps([sys.executable, "-SE", str(SUPPORT / "acp_agent.py")])
+    server = start_server(f'[agents.late]\nprotocol = "acp"\ncommand = {command}\nlate_output_seconds = 1\n')
+    session = server.session("late")
+    session.start("SAY first\nLATER 0.05 SAY late")
+    result = session.run("SLEEP 0.1\nSAY second")
+    assert (result.text, result.turn.output_text) == ("second", "second")
+    assert "late" in [item.agent_message.text for item in select(session.events(), "item_completed")]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"mode": "PLAN"}, {"permission_policy": {"rules": [{"action": "ASK", "command": "touch *"}]}}],
+)
+def test_a_call_that_should_have_asked_stops_the_turn(server, settings):
+    session = server.session(**settings)
+    result = session.run("RUN ls\nRUN touch unasked\nHANG")
+    assert result.outcome == "FAILED AGENT_ERROR"
+    assert "touch unasked' without asking" in result.turn.error.message

@@ -21,9 +21,9 @@ def folder(agent):
 
 @pytest.mark.needs("permissions")
 def test_a_denied_file_reaches_the_model_neither_by_a_link_nor_by_a_search(agent, session, folder):
-    (folder / ".env").write_text(f"KEY={SECRET}\n")
-    (folder / "notes.txt").symlink_to(".env")
-    rule = {"action": "DENY", "category": "READ", "path": "**/.env"}
+    (folder / "server.key").write_text(f"KEY={SECRET}\n")
+    (folder / "notes.txt").symlink_to("server.key")
+    rule = {"action": "DENY", "category": "READ", "path": "**/*.key"}
     session.update(permission_policy={"default_action": "ALLOW", "rules": [rule]})
     search = f"RUN grep -r KEY {folder}"
     if tool := SEARCH_TOOLS.get(agent.id):
@@ -34,15 +34,16 @@ def test_a_denied_file_reaches_the_model_neither_by_a_link_nor_by_a_search(agent
         (Request.DENY, Request.RULE),
         (Request.DENY, Request.CALLER),
     ]
-    assert f"{folder.name}/.env" in searched.title
+    assert f"{folder.name}/server.key" in searched.title
     assert result.outcome == "COMPLETED"
     assert SECRET not in str(result.events)
-    (folder / ".env").unlink()
+    (folder / "server.key").unlink()
 
 
 @pytest.mark.needs("permissions")
 def test_a_request_to_overwrite_a_file_shows_what_it_holds(session, folder):
     (file := folder / "thesis.txt").write_text("chapter one\nchapter two\n")
+    session.ask(f"READ {file}")  # Claude Code overwrites only what it has read
     result = session.run(f"WRITE {file} oops", "DENY")
     [request] = result.all("permission_requested")
     [change] = request.tool_call.file_changes

@@ -115,7 +115,7 @@ async def test_a_session_with_no_endpoint_is_told_that_its_login_is_inside(works
     sandbox_id, _ = await create()
     notices = []
     async with workspaces.access(sandbox_id, notices.append, has_login=True) as access:
-        assert not access.env
+        assert not access.variables({})
     assert [(notice.kind, "login" in notice.message) for notice in notices] == [(pb.Notice.WARNING, True)]
 
 
@@ -126,7 +126,7 @@ async def test_an_allow_list_lets_named_hosts_through_and_reports_the_rest(works
         sandbox_id, sandbox = await create(network=pb.Sandbox.ALLOW_LIST, allowed_hosts=hosts)
         notices = []
         async with workspaces.access(sandbox_id, notices.append) as access:
-            port = access.env["HTTPS_PROXY"].rpartition(":")[2]
+            port = access.enforced["HTTPS_PROXY"].rpartition(":")[2]
             assert (await run(sandbox, http(port, f"GET {allowed.url}/ HTTP/1.1"))).stdout.endswith("hello")
             assert " 403 " in (await run(sandbox, http(port, f"GET {other.url}/ HTTP/1.1"))).stdout
     assert other.requests == []

@@ -6,6 +6,12 @@ from pathlib import Path
 from sandlot import v1 as pb
 from tests.support.box import Box
 from tests.support.driver import ALLOW_ALL
+from tests.support.server import FAKE
+
+
+def as_toml(table, prefix=""):
+    for key, value in table.items():
+        yield from as_toml(value, f"{key}.") if isinstance(value, dict) else [f'{prefix}{key} = "{value}"']
 
 
 def check_fails(session, folder, remedy):
@@ -15,8 +21,9 @@ def check_fails(session, folder, remedy):
 
 
 def test_a_workspace_that_was_removed_between_turns(place, start_server):
-    server = start_server(place.cloud.toml if place.cloud else "", env=place.environ)
-    session = server.session("codex", sandbox=place.fields, permission_policy=ALLOW_ALL)
+    server = start_server("\n".join(["[sandboxes]", *as_toml(place.config), ""]), env=place.environ)
+    agent = "codex" if place.engine else FAKE  # the image has no Python
+    session = server.session(agent, sandbox=place.fields, permission_policy=ALLOW_ALL)
     session.ask("RUN touch first")
     folder, box = session.get().cwd, Box.of(server, session)
 

@@ -66,10 +66,10 @@ async def test_the_model_and_allowed_hosts_are_reached_over_stdio_with_no_key_in
             workspaces.access(sandbox_id, notices.append) as access,
             relay_into(sandbox, endpoint) as inside,
         ):
-            assert "real-key" not in f"{inside.api_key} {access.env}"
+            assert "real-key" not in f"{inside.api_key} {access}"
             posting = fetch.format(f"b'', {{'x-api-key': '{inside.api_key}'}}")
             assert "hello" in (await run(sandbox, f"{posting} {inside.base_url}/v1/messages")).stdout
-            proxy = {"http_proxy": access.env["http_proxy"]}
+            proxy = {"http_proxy": access.enforced["http_proxy"]}
             assert "hello" in (await run(sandbox, f"{fetch.format(None)} {allowed.url}", proxy)).stdout
             assert "403" in (await run(sandbox, f"{fetch.format(None)} {model.url}", proxy)).stderr
     assert [request.headers["x-api-key"] for request in model.requests] == ["real-key"]

@@ -9,10 +9,10 @@ from aiohttp import web
 from yarl import URL
 
 from sandlot import v1 as pb
+from sandlot_server.config.proxies import proxy_for
 from sandlot_server.models.endpoint import Endpoint
 from sandlot_server.models.relay.calls import Call, Ending, Replying, Tokens, Waiting
 from sandlot_server.models.relay.server import Relay
-from sandlot_server.models.relay.upstream import _proxy_for
 from tests.support.sandboxes import until, web_server, workspaces_in
 
 pytestmark = pytest.mark.anyio
@@ -72,7 +72,9 @@ async def test_a_model_call_gets_the_real_key_outside(relay, api, header, path):
         assert (await client.post(path, content=body, headers={"anthropic-beta": "x"})).text == "hello"
     [seen] = model.requests
     assert (seen.target, seen.body, seen.headers["anthropic-beta"]) == (f"/gateway{path}", body, "x")
-    assert seen.headers[header].removeprefix("Bearer ") == KEY
+    own = {"anthropic-messages": {"x-api-key": KEY}, "gemini": {"x-goog-api-key": KEY}}
+    carried = {name: value for name, value in seen.headers.items() if KEY in value}
+    assert carried == own.get(api, {"authorization": f"Bearer {KEY}"})
     assert "sandlot-relay" not in str(seen.headers)
 
 
@@ -278,7 +280,7 @@ async def test_a_stand_in_for_a_key_is_not_cut_out_of_replies(relay):
 )
 def test_no_proxy_may_name_a_port(url, direct):
     environ = {"HTTP_PROXY": "http://proxy.invalid", "NO_PROXY": "model.invalid:81"}
-    assert (_proxy_for(URL(url), environ) is None) == direct
+    assert (proxy_for("http", URL(url).host, URL(url).port, environ) is None) == direct
 
 
 async def test_the_servers_own_proxy_is_used(relay):

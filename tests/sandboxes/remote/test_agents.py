@@ -7,6 +7,7 @@ import grpc
 import pytest
 
 from sandlot import v1 as pb
+from tests.support.box import Box
 from tests.support.hosted import places
 from tests.support.server import install
 
@@ -59,8 +60,8 @@ def test_the_builtin_agent_runs_its_commands_there(hosting, cloud):
 def test_a_lost_connection_fails_the_turn_and_the_next_one_works(hosting, cloud):
     session = hosting.session()
     assert session.ask("SAY one") == "one"
-    turn = session.start("HANG")
-    session.wait_for("turn_started", turn=turn)
+    turn = session.start("SAY busy\nHANG")
+    session.wait_for("item_started", lambda item: item.HasField("agent_message"), turn=turn)
     cloud.cut_streams()
     assert session.finish(turn).outcome == "FAILED AGENT_EXITED"
     assert session.ask("SAY two") == "two"
@@ -69,3 +70,23 @@ def test_a_lost_connection_fails_the_turn_and_the_next_one_works(hosting, cloud)
 def test_a_server_without_the_key_says_what_to_set(server):
     with pytest.raises(grpc.RpcError, match="Set E2B_API_KEY for the server"):
         server.session(sandbox={"provider": "e2b"})
+
+
+def test_diff_and_rewind_work_through_the_helper(hosting):
+    session = hosting.session()
+    session.ask("RUN git init -q; echo ignored > .gitignore; seq 9 > file; chmod 600 file")
+    turn = session.run("RUN sed -i 1s/1/one/ file; touch ignored").turn
+    assert [(each.path, each.added_lines) for each in turn.file_changes] == [("file", 1)]
+    assert b"\n+one\n" in b"".join(piece.data for piece in session.call("GetPatch", from_turn_id=turn.id))
+    box = Box.of(hosting, session)
+    box.exec("sed -i 9s/9/mine/ file")
+    session.call("SuspendSession")
+    session.call("RewindSession", turn_id=turn.id)
+    assert box.exec("stat -c %a file; sed -n '1p;9p' file; ls").stdout.split() == [
+        "600",
+        "1",
+        "mine",
+        "file",
+        "ignored",
+    ]
+    assert [each.path for each in session.call("GetDiff").file_changes] == [".gitignore", "file"]

@@ -41,7 +41,7 @@ def test_in_markdown_an_agents_text_is_no_html_and_fetches_no_image(server):
 def test_an_empty_session_gives_an_empty_file_and_an_unknown_format_is_refused(server):
     session = server.session()
     assert download(session, "JSONL") == b""
-    with refused("INVALID_ARGUMENT", "BAD_FORMAT"):
+    with refused("INVALID_ARGUMENT", "MALFORMED_REQUEST", saying="MARKDOWN"):
         download(session, 99)
     with refused("NOT_FOUND"):
         download(server.driver("absent"), "JSONL")

@@ -24,7 +24,7 @@ def test_settings_are_this_servers_unless_they_are_trusted(server):
         "check": {"command": "touch checked"},
         "env": {"BASH_ENV": "start.sh"},
         "tools": [{"name": "pay", "description": "Pays."}],
-        "retry_policy": {"max_attempts": 2},
+        "retry_policy": {"max_retries": 2},
         "sandbox": {"labels": {"from": "elsewhere"}},
     }
     session = server.session("keeper", model="large", labels={"a": "b"}, **settings)

@@ -69,6 +69,7 @@ ADAPTER = Adapter(
     efforts=("minimal", "low", "medium", "high", "xhigh", "max"),
     state_paths=(HISTORY,),
     skills_path=SKILLS,
+    handles_refusals=True,
     repository=RepositoryUse(reads_itself=()),
-    note="It runs beside the server, with the model's key. Only its commands and files are in the sandbox.",
+    note="It runs beside the server. Only its commands and files are in the sandbox.",
 )

@@ -8,8 +8,6 @@ from sandlot_server.agents.contract import MCP_CALL_SECONDS, OWN_MCP_SERVER, Jso
 from sandlot_server.models.endpoint import MODEL_CALL_SECONDS
 
 KEY_VARIABLE = "SANDLOT_MODEL_KEY"
-# Codex gives an MCP server hardly any of its own variables, and a sandbox's way out is a proxy.
-_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy")
 
 _CONFIG = """\
 check_for_update_on_startup = false
@@ -93,7 +91,7 @@ def _mcp_server(server: pb.McpServer) -> Json:
         transport: Json = {"url": server.url, "http_headers": dict(server.headers)}
     else:
         program, *arguments = server.command
-        transport = {"command": program, "args": arguments, "env": dict(server.env), "env_vars": _PROXIES}
+        transport = {"command": program, "args": arguments, "env": dict(server.env)}
     return {**transport, "default_tools_approval_mode": "prompt", "tool_timeout_sec": MCP_CALL_SECONDS}
 
 

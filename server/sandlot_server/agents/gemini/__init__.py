@@ -51,8 +51,6 @@ ADAPTER = Adapter(
     ),
     note=(
         "Its ACP mode shows neither a tool's arguments nor the text that a read returns, and does not "
-        "pass the reason for a denial to the model. In a turn that fails or is cancelled, all tokens count "
-        "as input. It does not tell when a reply is cut short by the output limit or a safety filter, so "
-        "that turn counts as completed. A 404 from the model is reported as retryable."
+        "pass the reason for a denial to the model."
     ),
 )

@@ -72,8 +72,13 @@ class Relay:
         retry_seconds: float,
         *,
         reached: bool = False,
+        candid: bool = False,
     ) -> None:
-        """`reached` says that the endpoint has answered this session before, so that it is worth a wait."""
+        """`reached` says that the endpoint has answered this session before, so that it is worth a wait.
+
+        With `candid`, the agent gets every final refusal as it came.
+        """
+        self._candid = candid
         self._endpoint = endpoint
         self._upstream = Upstream(endpoint, environ)
         self._listener = listener
@@ -114,11 +119,11 @@ class Relay:
         call = re.fullmatch(_CALLS[api], f"{incoming.method} {path}", re.ASCII)
         if not (call or re.fullmatch(_QUERIES[api], f"{incoming.method} {path}", re.ASCII)):
             return _refusal(404, f"The model relay serves only the model calls of {api}.")
-        if not (key_headers := self._key_headers(incoming)):
+        if not self._has_placeholder(incoming):
             return _refusal(401, "The model relay takes only the key that this session's agent was given.")
         query = incoming.rel_url.without_query_params("key").query
         path = path.removeprefix(self._prefix)
-        request = Request(incoming.method, path, query, incoming.headers, key_headers, bytearray())
+        request = Request(incoming.method, path, query, incoming.headers, bytearray())
         async for chunk in incoming.content.iter_any():
             request.body += chunk
             if len(request.body) > _MAX_REQUEST_BYTES:
@@ -127,14 +132,13 @@ class Relay:
             return await self._call(incoming, request, call.groupdict().get("model", "").lstrip("/"))
         return await self._query(incoming, request)
 
-    def _key_headers(self, incoming: web.BaseRequest) -> list[str]:
+    def _has_placeholder(self, incoming: web.BaseRequest) -> bool:
         given = {name: incoming.headers.get(name, "") for name in KEY_HEADERS}
         given["x-goog-api-key"] = given["x-goog-api-key"] or incoming.query.get("key", "")
-        return [
-            name
+        return any(
+            given[name].isascii() and secrets.compare_digest(given[name], scheme + self._placeholder)
             for name, scheme in KEY_HEADERS.items()
-            if given[name].isascii() and secrets.compare_digest(given[name], scheme + self._placeholder)
-        ]
+        )
 
     async def _query(self, incoming: web.BaseRequest, request: Request) -> web.StreamResponse:
         """A list of models or a count of tokens costs nothing, and agents do without it if it fails."""
@@ -163,7 +167,9 @@ class Relay:
                 return await self._pass_on(incoming, begun, call)
         if begun:
             self._listener.hear(dataclasses.replace(call, error=begun.error, status=begun.status))
-            if begun.status in _FOR_THE_AGENT:
+            if begun.status in _FOR_THE_AGENT or (
+                self._candid and begun.status and not begun.error.retryable
+            ):
                 return _as_it_came(begun)
         # Agents choose what to try again by the status and by the words, and not all can be told to stop.
         # None takes up this answer, and the session has the real one.

@@ -15,6 +15,7 @@ from sandlot_server.models import vertex
 from sandlot_server.models.endpoint import Endpoint
 
 KEY_HEADERS = {"authorization": "Bearer ", "x-api-key": "", "x-goog-api-key": "", "api-key": ""}
+_OWN_AUTH = {"anthropic-messages": "x-api-key", "gemini": "x-goog-api-key"}
 HOP_HEADERS = frozenset(
     {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "proxy-authorization"}
 )
@@ -32,7 +33,6 @@ class Request:
     path: str  # after the base URL
     query: MultiMapping[str]
     headers: MultiMapping[str]
-    key_headers: list[str]  # where the agent put its placeholder
     body: bytearray  # kept for further attempts
 
 
@@ -76,12 +76,8 @@ class Upstream:
         self._keys.add(key)
         additions, path, body = self._endpoint.additions, request.path, request.body
         headers = CIMultiDict((k, v) for k, v in request.headers.items() if k.lower() not in _NOT_SENT)
-        if additions.auth == "bearer":
-            headers["authorization"] = f"Bearer {key}"
-        elif additions.auth:
-            headers[additions.auth] = key
-        else:
-            headers.update({name: KEY_HEADERS[name] + key for name in request.key_headers})
+        auth = additions.auth or _OWN_AUTH.get(self._endpoint.api, "bearer")
+        headers.update({"authorization": f"Bearer {key}"} if auth == "bearer" else {auth: key})
         headers.update(additions.headers)
         if vertex.is_vertex(self._endpoint.base_url):
             path, body = vertex.adapt(path, headers, body)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import anyio
 import structlog
-from anyio.abc import ByteStream, SocketListener, SocketStream
+from anyio.abc import ByteStream, SocketStream
 
 from sandlot import v1 as pb
 from sandlot_server.errors import FailedPrecondition, InvalidArgument, first_cause
@@ -122,31 +122,39 @@ class LocalSandbox(ABC):
         with await self._new_socket() as bound:
             bound.bind((_LOOPBACK, 0))
             bound.listen(128)
-            port: int = bound.getsockname()[1]
-            listener = await SocketListener.from_socket(bound.dup())
-        async with listener, in_background(lambda: _accept(listener, serve)):
-            yield port
+            bound.setblocking(False)
+            async with in_background(lambda: _accept(bound, serve)):
+                yield bound.getsockname()[1]
 
 
-async def _accept(listener: SocketListener, serve: Callable[[ByteStream], Awaitable[None]]) -> None:
+async def _accept(listener: socket.socket, serve: Callable[[ByteStream], Awaitable[None]]) -> None:
     room = anyio.Semaphore(_MAX_CONNECTIONS)
 
-    async def handle(stream: SocketStream) -> None:
+    async def handle(accepted: socket.socket) -> None:
         try:
-            await serve(stream)
+            with accepted:
+                accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                try:
+                    stream = await SocketStream.from_socket(accepted.dup())
+                except ValueError:  # the caller has left already
+                    return
+            async with stream:
+                await serve(stream)
         except Exception as error:
             hung_up = (anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.EndOfStream)
             if not isinstance(first_cause(error), hung_up):
                 log.exception("exposed service failed")
         finally:
             room.release()
-            await stream.aclose()
 
     async with anyio.create_task_group() as tasks:
         while True:
             await room.acquire()
             try:
-                tasks.start_soon(handle, await listener.accept())
+                await anyio.wait_readable(
+                    listener
+                )  # asyncio's own accept raises if it is cancelled just then
+                tasks.start_soon(handle, listener.accept()[0])
             except OSError:  # out of descriptors, or the caller gave up
                 room.release()
                 await anyio.sleep(0.1)

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import anyio
 
 from sandlot import v1 as pb
+from sandlot_server.agents.contract import Adapter, Feature
 from sandlot_server.models.endpoint import Endpoint
 from sandlot_server.models.relay.calls import Call, Ending, Replying, Report, Waiting
 from sandlot_server.sandboxes.contract import Sandbox
-from sandlot_server.sessions.state import Outcome, SessionState
+from sandlot_server.sessions.state import COMPLETED, Outcome, SessionState
 
 _STATUSES = {Ending.WHOLE: pb.Item.COMPLETED, Ending.ABANDONED: pb.Item.CANCELLED}
 
@@ -24,13 +25,18 @@ class LatestCalls:
     any: Call | None = None
 
 
-def outcome_after(said: Outcome, latest: LatestCalls) -> Outcome:
+def knows_prices(adapter: Adapter) -> bool:
+    return adapter.verified and Feature.COST in adapter.native
+
+
+def outcome_after(said: Outcome, latest: LatestCalls, adapter: Adapter) -> Outcome:
     """Agents pass off a failed or unfinished reply as an answer, or blur its cause. The relay saw it."""
     calls = {pb.Turn.COMPLETED: [latest.step], pb.Turn.FAILED: [latest.any, latest.step]}
     for call in filter(None, calls.get(said.stop_reason, [])):
         if call.ending is Ending.FILTERED:
             return Outcome(pb.Turn.REFUSED)
-        if call.error:
+        is_handled = adapter.handles_refusals and call.ending is Ending.REFUSED and said == COMPLETED
+        if call.error and not is_handled:
             truncated = call.ending is Ending.TRUNCATED
             return Outcome(pb.Turn.LIMIT_REACHED if truncated else pb.Turn.FAILED, call.error)
     return said
@@ -73,7 +79,7 @@ class ModelCalls:
         state = self._state
         if call.ending is not Ending.REFUSED:
             self.open -= 1
-            state.meter.add_call(call, self._endpoint)
+            state.meter.add_call(call, self._endpoint, agent_may_price=knows_prices(state.adapter))
             if not call.aside:
                 state.items.reply_ends(_STATUSES.get(call.ending, pb.Item.FAILED))
         elif call.error and (call.aside or state.running is None):  # no turn may come to tell of it
@@ -101,7 +107,12 @@ async def relayed(
     reached = state.meter.session.input_tokens > 0 and not state.session.HasField("own_choice")
     async with (
         Relay(
-            endpoint, services.environ, calls, services.limits.model_retry_seconds, reached=reached
+            endpoint,
+            services.environ,
+            calls,
+            services.limits.model_retry_seconds,
+            reached=reached,
+            candid=state.adapter.handles_refusals,
         ) as relay,
         place.expose(relay.serve) as port,
     ):

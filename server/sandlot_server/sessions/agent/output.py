@@ -7,7 +7,7 @@ import msgspec
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Json, Translator
-from sandlot_server.sessions.agent.model_calls import ModelCalls, outcome_after
+from sandlot_server.sessions.agent.model_calls import ModelCalls, knows_prices, outcome_after
 from sandlot_server.sessions.permissions.requests import ALLOWING, Requests
 from sandlot_server.sessions.permissions.unasked import check_unasked
 from sandlot_server.sessions.state import COMPLETED, Outcome, SessionState
@@ -109,14 +109,19 @@ class AgentOutput:
         self._requests.cancel(lambda pending: pending.key == key, reply=False)
 
     def add_usage(self, usage: pb.Usage, model: str) -> None:
-        if not self._state.session.endpoint:  # else the relay counts
-            self._state.meter.add(usage, model)
+        if (counted := self._not_counted_by_relay(usage, model)) is not None:
+            self._state.meter.add(counted, model)
             self._state.check_budgets()
 
     def settle_usage(self, usage: pb.Usage, model: str) -> None:
-        if not self._state.session.endpoint:
-            self._state.meter.settle(usage, model)
+        if (counted := self._not_counted_by_relay(usage, model)) is not None:
+            self._state.meter.settle(counted, model)
             self._state.check_budgets()
+
+    def _not_counted_by_relay(self, usage: pb.Usage, model: str) -> pb.Usage | None:
+        if not self._state.session.endpoint:
+            return usage
+        return self._state.meter.left_by_relay(usage, model) if knows_prices(self._state.adapter) else None
 
     def offer_models(self, models: Sequence[pb.Model]) -> None:
         self.models = list(models)
@@ -145,7 +150,7 @@ class AgentOutput:
         elif error is None and stop_reason == pb.Turn.LIMIT_REACHED:
             error = pb.TurnError(kind=pb.TurnError.LIMIT, message="The agent or its model reached a limit.")
         running.prompting, self.has_finished_a_prompt = False, True
-        running.answer = outcome_after(Outcome(stop_reason, error), self.calls.latest)
+        running.answer = outcome_after(Outcome(stop_reason, error), self.calls.latest, self._state.adapter)
         meter = self._state.meter
         reported = meter.turn.HasField("input_tokens") or meter.turn.HasField("cost_usd")
         if running.answer == COMPLETED and not (reported or self._state.session.endpoint):

@@ -51,6 +51,7 @@ async def pack(services: Services, session: pb.Session, tar: IO[bytes]) -> bool:
 
 
 def mask(services: Services, tar: IO[bytes], masker: Masker, secrets: Mapping[str, str]) -> list[Gap]:
+    """In place, through a mapping, so `tar` must have no buffer."""
     tar.seek(0)
     members = tarfile.TarFile(fileobj=tar).getmembers()
     if len(members) > archives.MAX_ENTRIES:

@@ -65,7 +65,7 @@ async def export_session(services: Services, request: pb.ExportSessionRequest) -
         for id_ in await store.list_contents(session_id)
     }
     with (
-        tempfile.TemporaryFile(dir=services.scratch) as tar,
+        tempfile.TemporaryFile(dir=services.scratch, buffering=0) as tar,
         zipfile.ZipFile(pipe, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
     ):
         is_carried = not request.without_workspace and await _ends_with_session(services, session)

@@ -95,6 +95,7 @@ class Meter:
         self._earlier = total(earlier)  # all but the running turn
         self._settled = pb.Usage()
         self._provisional = pb.Usage()  # since the agent last gave its own total
+        self._unlisted: set[str] = set()  # the relay's models that no price list has
         self._calls = 0  # to the model, since then
         self._counted_earlier = pb.Usage()  # provisional figures that have moved to `_earlier`
         self._working_since: int | None = None
@@ -146,7 +147,7 @@ class Meter:
         self._settled = total(self._settled, usage)
         self._publish()
 
-    def add_call(self, call: Call, endpoint: str) -> None:
+    def add_call(self, call: Call, endpoint: str, *, agent_may_price: bool) -> None:
         if tokens := call.tokens:
             used = pb.Usage(
                 input_tokens=tokens.input,
@@ -155,11 +156,18 @@ class Meter:
                 cost_usd=self._prices.cost(tokens, [call.model, call.answered_by]),
             )
             if not used.HasField("cost_usd"):
-                self.gaps.unpriced_model = call.model
+                self._unlisted.add(call.model)
+                self.gaps.unpriced_model = self.gaps.unpriced_model if agent_may_price else call.model
             self._charge_background(used)
             self.include(used)
         elif call.ending in (Ending.WHOLE, Ending.TRUNCATED):  # usage comes last, so a cut reply has none
             self.gaps.unreported = f"the endpoint {endpoint}"
+
+    def left_by_relay(self, usage: pb.Usage, model: str) -> pb.Usage | None:
+        """Of an agent's own figures, only the cost of a model that is newer than the price list counts."""
+        if not any(name in model for name in self._unlisted):
+            return None
+        return pb.Usage(cost_usd=usage.cost_usd) if usage.HasField("cost_usd") else pb.Usage()
 
     def add(self, usage: pb.Usage, model: str) -> None:
         priced = self._priced(usage, model)
