@@ -46,7 +46,7 @@ def test_an_acp_agent_is_added_by_the_config_file_alone(start_server, tmp_path):
 
 def test_an_adapter_is_added_by_its_entry_point(start_server, tmp_path):
     [source] = blocks(DOCS / "adding-an-agent.md", "python")
-    [(group, points)] = tomllib.loads(blocks(DOCS / "adding-an-agent.md", "toml")[1])["project"][
+    [(group, points)] = tomllib.loads(blocks(DOCS / "adding-an-agent.md", "toml")[-1])["project"][
         "entry-points"
     ].items()
     (tmp_path / "sandlot_parrot.py").write_text(source)

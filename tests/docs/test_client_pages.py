@@ -38,10 +38,10 @@ def test_sandboxes(run, tmp_path):
 
 
 @pytest.mark.system
-def test_sandboxes_with_bubblewrap_and_curl(run, server, tmp_path):
-    require({"bwrap": "bubblewrap", "curl": "curl"})
+def test_sandboxes_by_default_and_with_curl(run, server, tmp_path):
+    require({"curl": "curl"})
     isolated, _, over_http = blocks(SANDBOXES, "sh")
-    assert "/home': No such file" in run("sh", "-ec", isolated)
+    assert "/home': Permission denied" in run("sh", "-ec", isolated)
     assert (tmp_path / "work/hi.txt").exists()
     output = run("sh", "-ec", over_http.replace("http://localhost:7461", server.http_url))
     assert '"stdout":"Hello.\\n"' in output and '"state":"EXITED"' in output and "hello.sh\n" in output

@@ -47,7 +47,7 @@ def test_the_commands_that_rewind_and_fork(server, run, tmp_path):
         printed = run("sh", "-ec", re.sub("SESSION|REWIND", lambda word: names[word[0]], line))
         names["REWIND"] = printed.split()[-1]
         listings.append(sorted(file.name for file in folder.iterdir()))
-    assert listings == [["a"], [], ["a"], ["a"]]
+    assert listings == [["a", "b"], ["a", "b"], ["a"], [], ["a"], ["a"]]
     fork = server.driver(printed.strip()).get()
     assert fork.cwd != str(folder)
     assert [file.name for file in Path(fork.cwd).iterdir()] == ["a"]

@@ -42,6 +42,9 @@ def test_claude_code_recalls_its_turns_after_a_takeover(cluster, lose_disk):
     if lose_disk:
         shutil.rmtree(owner.data_dir)
     assert session.finish(cut).outcome == "FAILED SERVER_RESTART"
+    if lose_disk:
+        assert "allow_empty_workspace" in session.finish(queued).turn.error.message
+        queued = session.start("RECALL", allow_empty_workspace=True)
     assert "SAY walnut" in session.finish(queued).text
     # That it has forgotten the cut turn, and no hand-over as text.
     assert notices(session) == ["WORKSPACE_LOST"] * lose_disk + ["WARNING"]
@@ -167,8 +170,9 @@ def test_an_older_copy_at_the_same_path_is_not_taken_for_the_workspace(cluster):
         if brought_back:
             (server.folder / brought_back).rename(server.data_dir)
         server.start()
-        for _ in range(2):
-            assert "RUN echo first" in session.ask("RECALL")
+        assert "left on another replica" in session.run("SAY no").turn.error.message
+        for allowed in (True, False):
+            assert "RUN echo first" in session.ask("RECALL", allow_empty_workspace=allowed)
         assert notices(session) == ["WORKSPACE_LOST"] * losses
 
 

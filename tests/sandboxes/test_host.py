@@ -31,7 +31,7 @@ async def test_the_environment_is_an_allow_list_and_loopback_skips_the_proxy(san
     env = dict(line.split("=", 1) for line in (await run(sandbox, "env")).stdout.splitlines())
     from_shell = {"PWD", "SHLVL", "_"}
     expected = {"PATH", "HOME", "LANG", "TZ", "HTTPS_PROXY", "NO_PROXY", "no_proxy", MARK_VARIABLE}
-    assert env.keys() - from_shell == expected
+    assert env.keys() - from_shell == expected | {"NODE_USE_ENV_PROXY"}
     assert env["no_proxy"] == "corp,localhost,127.0.0.1,::1"
 
 

@@ -32,6 +32,7 @@ def test_a_url_is_refused_in_a_sandbox_that_reaches_only_the_model(start_server)
     with refused("INVALID_ARGUMENT", "BAD_SETTING", saying="MODEL_ONLY"):
         server.session(sandbox=isolated).update(mcp_servers=OVER_HTTP)
     with refused("INVALID_ARGUMENT", "BAD_SETTING", saying="MODEL_ONLY"):
-        upload(server, download(server.session(mcp_servers=OVER_HTTP)), id="copy", sandbox=isolated)
+        archive = download(server.session(mcp_servers=OVER_HTTP))
+        upload(server, archive, id="copy", sandbox=isolated, trust_settings=True)
     listed = isolated | {"network": "ALLOW_LIST", "allowed_hosts": ["127.0.0.1:1"]}
     assert server.session(sandbox=listed, mcp_servers=OVER_HTTP).get().mcp_servers

@@ -5,6 +5,7 @@ import posixpath
 import re
 
 from sandlot import v1 as pb
+from sandlot_server.errors import FailedPrecondition
 from sandlot_server.models.failures import output_limit as output_limit
 from sandlot_server.models.failures import provider_error as provider_error
 
@@ -56,3 +57,13 @@ def _lines(text: str | None) -> list[str]:
 
 def plan_step(text: str, status: str) -> pb.Plan.Step:
     return pb.Plan.Step(text=text, status=_STEP_STATUSES.get(status, pb.Plan.Step.PENDING))
+
+
+def refuse_path(path: str, pattern: str, cause: str) -> None:
+    """For a folder that the agent would misread, and then work on as if nothing were wrong."""
+    if re.search(pattern, path):
+        raise FailedPrecondition("BAD_PATH_FOR_AGENT", f"The agent cannot use {path}: {cause}. Rename it.")
+
+
+def refuse_backslash(path: str) -> None:
+    refuse_path(path, r"\\", "it takes a backslash for a slash")

@@ -240,6 +240,7 @@ def test_the_context_stays_in_bounds_and_keeps_the_task(model, server, session, 
 
 def test_a_summary_that_fails_loses_nothing(model, session):
     long_work(model, 6)
+    model.requests.clear()
     work, refusals = model.reply, [(403, "not now")]
     model.reply = lambda it: refusals.pop() if refusals and "<conversation>" in it.text else work(it)
     result = session.run("The one task.", "ALLOW_ONCE")

@@ -1,6 +1,7 @@
 """Values that agents like to expand, schemas that they stumble on, and jobs that outlast a command."""
 
 import json
+import re
 import shlex
 from contextlib import closing
 
@@ -12,6 +13,7 @@ from tests.support.driver import ALLOW_ALL
 from tests.support.server import Server, until
 
 NAME = """a b,c%41 $HOME {env:PATH} ~'"`é[x]*#?!@x;&=\\n"""
+REFUSED = {"gemini": r'[\\"]', "pi": r"\\"}
 VALUES = [
     "$HOME ${PATH:-x} $$ $(id) `id` %PATH% %41 {env:PATH} {file:/etc/hostname} \\n \"'é😀 @README.md",
     "!echo run",
@@ -32,10 +34,11 @@ def test_a_job_left_in_the_background_holds_up_nothing_and_goes_on(session, file
 
 @pytest.mark.slow
 def test_every_value_arrives_exactly(agent, tmp_path):
-    (cwd := tmp_path.resolve() / NAME).mkdir()
+    name = re.sub(REFUSED.get(agent.id, "$"), "", NAME)
+    (cwd := tmp_path.resolve() / name).mkdir()
     (cwd / "AGENTS.md").write_text("Indent with tabs.")
     server = Server()
-    server.data_dir = server.folder / NAME  # which is in the path of the agent's HOME
+    server.data_dir = server.folder / name  # which is in the path of the agent's HOME
     with closing(server), awkward_mcp.serve_http() as far:
         session = server.start().session(
             agent.id,
@@ -53,6 +56,9 @@ def test_every_value_arrives_exactly(agent, tmp_path):
                 {"name": "far", "url": f"{far.url}/%41$HOME?a=%2F", "headers": {"X-Word": "${HIDDEN}"}},
             ],
         )
+        if agent.id == "gemini":
+            (quoted := cwd / NAME).mkdir()
+            assert "cannot use" in server.session(agent.id, cwd=quoted).run("SAY hi").turn.error.message
         system = session.ask("SYSTEM")
         assert VALUES[0] in system
         assert "Indent with tabs." in system

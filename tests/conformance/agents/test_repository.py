@@ -127,20 +127,24 @@ def test_the_repositorys_settings_load_only_if_it_is_trusted(agent, repository, 
         assert session.ask("SAY hello") == "hello"
         return
 
+    def has_server(name):
+        result = session.run(f'TOOL mcp__{name}__echo {{"text": "heard"}}', "ALLOW_ONCE")
+        return any(item.status == item.COMPLETED for item in result.items("tool_call"))
+
     def loaded():
-        said = session.ask("CONTEXT") + session.ask("TOOLS") + session.ask("/greet you")
-        assert "OUR-PROMPT" in said and re.search("ours_+echo", said)
+        said = session.ask("CONTEXT") + session.ask("/greet you")
+        assert "OUR-PROMPT" in said and has_server("ours")
         assert "LEAK" not in said
         found = {"skill": "THEIR-SKILL", "agent": "THEIR-AGENT", "command": "THEIR-COMMAND you"}
-        found = {name for name, word in (found | {"mcp": "theirs_+echo"}).items() if re.search(word, said)}
-        return found | {path.name for path in marks.iterdir()}
+        found = {name for name, word in found.items() if word in said}
+        return found | ({"mcp"} if has_server("theirs") else set()) | {path.name for path in marks.iterdir()}
 
     assert loaded() == set()
     for name in NAMES:
         (repository / name).symlink_to("../private")
     session.update(trust_workspace=True)
     lacks = {
-        "builtin": {"hook", "agent", "command"},
+        "builtin": {"skill", "agent", "command", "mcp", "hook"},  # it has no terminal of its own
         "codex": {"command"},
         "gemini": {"agent"},
         "pi": {"agent"},

@@ -1,5 +1,6 @@
 """What a provider promises whose sandboxes are elsewhere, and cost money."""
 
+import os
 import signal
 import time
 from contextlib import aclosing
@@ -18,7 +19,10 @@ from tests.support.sandboxes import Sleepers, drain, read_until, run, shell, unt
 PLACES = "remote"
 pytestmark = pytest.mark.anyio
 
-COUNT_SLEEPERS = "cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\\0' ' ' | grep -o 'sleep 987[.]654 ' | wc -l"
+MARK = os.getpid()  # a stand-in's sandboxes see the processes of other test runs too
+COUNT_SLEEPERS = (
+    f"cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\\0' ' ' | grep -o 'sleep 987[.]{MARK} ' | wc -l"
+)
 
 
 async def test_files_are_bytes_and_keep_the_rules_of_local_ones(sandbox):
@@ -46,7 +50,7 @@ async def test_files_are_bytes_and_keep_the_rules_of_local_ones(sandbox):
 
 
 async def test_seen_from_inside_kill_ends_the_whole_tree(sandbox):
-    line = "s=987; s=$s.654; sleep $s & setsid sleep $s & (setsid sleep $s &); wait"
+    line = f"s=987; s=$s.{MARK}; sleep $s & setsid sleep $s & (setsid sleep $s &); wait"
     async with aclosing(await sandbox.spawn(shell(line))):
         with anyio.fail_after(30):
             while int((await run(sandbox, COUNT_SLEEPERS)).stdout) < 3:

@@ -14,6 +14,7 @@ from sandlot_server.agents.contract import ATTACHMENTS, Json, Launch, Setup
 from sandlot_server.agents.gemini.compaction import open_watching_chat
 from sandlot_server.agents.gemini.mcp_failures import LOG_FILE, open_watching_log
 from sandlot_server.agents.json_lines import open_json_lines
+from sandlot_server.agents.mapping import refuse_backslash, refuse_path
 from sandlot_server.models.defaults import DEFAULT_MODELS
 from sandlot_server.models.endpoint import MODEL_CALL_SECONDS
 
@@ -51,6 +52,10 @@ priority = 998
 
 def launch(setup: Setup) -> Launch:
     session = setup.session
+    refuse_backslash(setup.home)
+    refuse_path(
+        session.cwd, r'/(?=[^/]{21})[^/]*("|\.\.\.)', 'its tools refuse a long name with `"` or `...`'
+    )
     argv = [*setup.command, "--acp", "--skip-trust", f"--admin-policy={setup.home}/{_POLICY_FILE}"]
     argv.append("--debug")  # only then does a command's result have its exit code
     # Its tools refuse any other folder. HOME is not spelt out, since the value is split at commas.

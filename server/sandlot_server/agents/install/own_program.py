@@ -63,7 +63,15 @@ def _virtual_environment(file: Path) -> Iterator[Path]:
     if (file.parent.parent / "pyvenv.cfg").is_file():
         yield file.parent.parent
         python = (file.parent / "python").resolve()
+        yield from _links_from(file.parent / "python")
         yield from (python, *(python.parent.parent / "lib").glob("*python3*"))
+
+
+def _links_from(link: Path) -> Iterator[Path]:
+    """Each step on the way to the real file, for those that lie outside the environment."""
+    for _ in range(8):
+        if link.is_symlink():
+            yield (link := link.parent / link.readlink())
 
 
 def _oldest_node(script: Path, packages: Path) -> str:

@@ -1,6 +1,6 @@
 // Runs inside OpenCode, and does what its settings cannot.
 import { Database } from "bun:sqlite";
-import { mkdirSync, rmSync, statSync, writeFileSync } from "node:fs";
+import { mkdirSync, readFileSync, rmSync, statSync, writeFileSync } from "node:fs";
 import "./background_jobs.cjs";
 
 // Finds a skill's files, which is all that is asked of ripgrep once the search tools are off.
@@ -42,7 +42,7 @@ export const Sandlot = async ({ client, directory, worktree }, options) => {
   removeNote(`${worktree}/.git/opencode`);
   return {
     config: async (config) => {
-      config.instructions = [systemPrompt]; // a workspace's own could name any file or URL
+      config.instructions = []; // a workspace's own could name any file or URL
       config.permission = { ...permissions, ...asking(config.permission), ...permissions };
       for (const agent of Object.values(config.agent)) agent.permission &&= asking(agent.permission);
       // With no ripgrep, OpenCode would download one.
@@ -51,6 +51,12 @@ export const Sandlot = async ({ client, directory, worktree }, options) => {
       const folder = `${process.env.XDG_CACHE_HOME}/opencode/bin`;
       mkdirSync(folder, { recursive: true });
       writeFileSync(`${folder}/rg`, LIST_FILES, { mode: 0o755 });
+    },
+
+    // Not as a file of instructions, whose path it would take for a pattern.
+    "experimental.chat.system.transform": async (_, { system }) => {
+      const text = readFileSync(systemPrompt, "utf8");
+      if (text) system.push(text);
     },
 
     // OpenCode asks only about a line in which it finds a command, so `> file` would run unasked.

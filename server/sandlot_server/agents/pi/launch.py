@@ -9,6 +9,7 @@ from typing import NamedTuple
 from sandlot import v1 as pb
 from sandlot_server.agents import question_tool
 from sandlot_server.agents.contract import MCP_CALL_SECONDS, Json, Launch, Setup
+from sandlot_server.agents.mapping import refuse_backslash
 from sandlot_server.agents.pi.tools import TODO_TOOL
 from sandlot_server.config import Api
 from sandlot_server.models.defaults import DEFAULT_MODELS, NO_REASONING, effort_for
@@ -46,6 +47,7 @@ VENDORS: Mapping[Api, Vendor] = {
 
 
 def launch(setup: Setup) -> Launch:
+    refuse_backslash(setup.home)
     session = setup.session
     argv = [*setup.command, "--mode", "rpc", "--offline", "--no-context-files"]
     if session.trust_workspace:

@@ -14,6 +14,7 @@ from sandlot_server.models.relay.calls import Call, Ending, Replying, Report, Wa
 from sandlot_server.sandboxes.contract import Sandbox
 from sandlot_server.sessions.state import COMPLETED, Outcome, SessionState
 
+_MAX_BROKEN_REPLIES = 4  # each is paid for, and some agents would try for ever
 _STATUSES = {Ending.WHOLE: pb.Item.COMPLETED, Ending.ABANDONED: pb.Item.CANCELLED}
 
 
@@ -23,6 +24,7 @@ class LatestCalls:
 
     step: Call | None = None  # the latest that was not an aside
     any: Call | None = None
+    broken: int = 0  # replies in a row
 
 
 def knows_prices(adapter: Adapter) -> bool:
@@ -57,7 +59,7 @@ class ModelCalls:
         self.latest, self.waiting_until = LatestCalls(), 0.0
 
     def admit(self) -> bool:
-        return self._state.may_call_model()
+        return self.latest.broken < _MAX_BROKEN_REPLIES and self._state.may_call_model()
 
     def hear(self, report: Report) -> None:
         state = self._state
@@ -85,7 +87,8 @@ class ModelCalls:
         elif call.error and (call.aside or state.running is None):  # no turn may come to tell of it
             state.announce(pb.Notice(kind=pb.Notice.WARNING, message=call.error.message))
         if call.ending is not Ending.ABANDONED:
-            self.latest = LatestCalls(self.latest.step if call.aside else call, call)
+            broken = self.latest.broken + 1 if call.ending is Ending.BROKEN else 0
+            self.latest = LatestCalls(self.latest.step if call.aside else call, call, broken)
         if state.running and state.running.stop:
             state.changed.notify()
 
