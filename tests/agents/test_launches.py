@@ -23,7 +23,7 @@ def test_pi_and_opencode_wait_for_an_mcp_call_beyond_their_own_minute():
     assert "timeout" not in opencode["mcp"]["slow"], "that one would wait as long for a server to start"
 
 
-@pytest.mark.parametrize("agent", ["gemini", "pi"])
+@pytest.mark.parametrize("agent", ["gemini", "opencode", "pi"])
 def test_a_home_that_the_agent_would_misread_is_refused(agent):
     adapter = CATALOG.get(agent)
     with pytest.raises(FailedPrecondition, match="backslash"):

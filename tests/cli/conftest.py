@@ -100,11 +100,11 @@ def at_terminal(spawn, environ):
         f"import fcntl, os, sys; fcntl.ioctl(0, {termios.TIOCSCTTY}, 0); os.execv(sys.argv[1], sys.argv[1:])"
     )
 
-    def start(*arguments):
+    def start(*arguments, before=()):
         ends = dict.fromkeys(("stdin", "stdout", "stderr"), terminal.device)
         terminal.process = spawn(
             *arguments,
-            before=[sys.executable, "-Sc", claim],
+            before=[*before, sys.executable, "-Sc", claim],
             env=environ | {"TERM": "xterm"},
             start_new_session=True,
             **ends,

@@ -9,7 +9,7 @@ from google.protobuf.json_format import Parse
 
 from sandlot import v1 as pb
 from tests.support.box import Box
-from tests.support.server import FAKE_AGENTS, bare_environment, install
+from tests.support.server import FAKE_AGENTS, SUPPORT, bare_environment, install
 from tests.tools.mcp_client import Agent, offered
 
 RUN = "run", "--agent", "fake"
@@ -194,3 +194,20 @@ def test_ctrl_c_cancels_the_turn_and_an_answer_from_elsewhere_ends_the_asking(at
     terminal.expect("Cancelled")
     assert terminal.process.wait() == 130
     assert session.call("ListTurns").turns[0].stop_reason == pb.Turn.CANCELLED
+
+
+@pytest.mark.parametrize(("answer", "code", "shown"), [("y", 0, "sandbox host"), ("", 1, "sandlot: Nothing")])
+def test_with_nothing_to_confine_an_agent_host_is_offered(
+    at_terminal, environ, tmp_path, answer, code, shown
+):
+    (config := tmp_path / "config.toml").write_text(
+        f'[sandboxes]\nallowed = ["landlock", "host"]\n{FAKE_AGENTS}'
+    )
+    for name in ("SANDLOT_ADDRESS", "SANDLOT_TOKEN", "SANDLOT_SANDBOX"):
+        environ.pop(name, None)
+    before = [sys.executable, str(SUPPORT / "without_landlock.py")]
+    terminal = at_terminal(*RUN, "--yes", "--config", str(config), "SAY hi", before=before)
+    assert "no Landlock" in terminal.expect("[y/N]")
+    terminal.type(f"{answer}\n")
+    terminal.expect(shown)
+    assert terminal.process.wait() == code

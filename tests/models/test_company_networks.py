@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from sandlot import v1 as pb
 from tests.agents.builtin.model import Model
 from tests.gateway.certificates import self_signed
 from tests.support.box import Box
@@ -98,6 +99,15 @@ def test_the_usual_variable_names_the_authority_and_without_one_the_error_does(s
     assert start_server(company.endpoint, env=env).session("codex", endpoint="ollama").ask("SAY hi") == "hi"
     result = start_server(company.endpoint, env=company.env).session("codex", endpoint="ollama").run("SAY hi")
     assert (result.outcome, "network.ca_file" in result.turn.error.message) == ("FAILED PROVIDER", True)
+
+
+@pytest.mark.slow
+def test_an_install_gets_through(start_server, company, tmp_path):
+    env = {"NPM_CONFIG_REGISTRY": f"https://{HOST}/", "SANDLOT_AGENTS_DIR": str(tmp_path / "agents")}
+    server = start_server(company.config, env=company.env | env | {"NPM_CONFIG_UPDATE_NOTIFIER": "false"})
+    with refused("FAILED_PRECONDITION", saying="404"):  # so npm has trusted the proxy's certificate
+        list(server.stub.InstallAgent(pb.InstallAgentRequest(agent_id="codex")))
+    assert set(company.targets) == {f"{HOST}:443"}
 
 
 @pytest.mark.system

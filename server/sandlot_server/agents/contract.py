@@ -87,6 +87,7 @@ class RepositoryUse:
     reads_itself: Sequence[str] = ("AGENTS.md", "AGENT.md", "CLAUDE.md", "GEMINI.md", "QWEN.md")
     settings: Sequence[str] = ()  # the files and folders that it loads with `trust_workspace`
     commands: Sequence[str] = ()  # among those, the folders of prompts that the core puts in place of `/NAME`
+    texts: Sequence[str] = ()  # among those, the files that the adapter needs to see, as FOLDER/PATTERN
     always_loads_settings: bool = False  # without that too, so the core fails the turn if there are any
 
 
@@ -94,6 +95,7 @@ class RepositoryUse:
 class Repository:
     root: str  # the workspace or a folder above it
     settings: Sequence[str] = ()  # the paths of the adapter's `settings` that it has, from the root down
+    texts: Sequence[str] = ()  # of the files that the adapter needs to see
 
     def named(self, *endings: str) -> list[str]:
         return [path for path in self.settings if path.endswith(endings)]

@@ -67,3 +67,7 @@ def refuse_path(path: str, pattern: str, cause: str) -> None:
 
 def refuse_backslash(path: str) -> None:
     refuse_path(path, r"\\", "it takes a backslash for a slash")
+
+
+def refuse_url_escape(path: str) -> None:
+    refuse_path(path, "%[0-9A-Fa-f]{2}", "it decodes the `%` as in a URL")

@@ -37,6 +37,16 @@ def keyboard() -> Iterator[int | None]:
         os.close(terminal)
 
 
+def confirmed(question: str) -> bool:
+    """False if nobody is there. `--yes` does not answer it."""
+    with keyboard() as terminal:
+        if terminal is None:
+            return False
+        termios.tcflush(terminal, termios.TCIFLUSH)  # what was typed ahead is no answer
+        print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+        return os.read(terminal, 1024).strip().lower() in (b"y", b"yes")
+
+
 class Dialogue:
     def __init__(
         self, session: Session, screen: Screen, display: Display, terminal: int | None, yes: bool

@@ -18,6 +18,7 @@ from sandlot import v1 as pb
 from sandlot._locations import data_dir
 from sandlot._target import local_address
 from sandlot_server.cli import options
+from sandlot_server.cli.dialogue import confirmed
 from sandlot_server.cli.extensions import read_json
 from sandlot_server.cli.follow import Manner, follow
 from sandlot_server.cli.isolation import SandboxOptions
@@ -141,7 +142,7 @@ def run(
         async with _client(server, place) as client:
             where = _describe_embedded(place) if embedded else f"server at {client.address}"
             try:
-                session, after = await _session(client, place, settings, sandbox)
+                session, after = await _session_or_offer_host(client, place, settings, sandbox)
             except sandlot.NotFound as error:
                 if error.reason != "PROFILE_NOT_FOUND":
                     raise
@@ -222,6 +223,18 @@ async def _how_to_reach_profile(name: str) -> str:
                 await client.profile(name)
             return f"The running server has that profile: add --address {address}, or --config with its file."
     return ""
+
+
+async def _session_or_offer_host(
+    client: aio.Client, place: Place, given: SessionOptions, sandbox: dict[str, Any]
+) -> tuple[aio.Session, int]:
+    try:
+        return await _session(client, place, given, sandbox)
+    except sandlot.FailedPrecondition as error:
+        offer = f"{error.message}\nRun it on `host` now, where it can read and change all that you can?"
+        if error.reason != "NO_SANDBOX" or not confirmed(offer):
+            raise
+    return await _session(client, place, given, sandbox | {"provider": "host"})
 
 
 async def _session(

@@ -13,7 +13,7 @@ from tests.support.driver import ALLOW_ALL
 from tests.support.server import Server, until
 
 NAME = """a b,c%41 $HOME {env:PATH} ~'"`é[x]*#?!@x;&=\\n"""
-REFUSED = {"gemini": r'[\\"]', "pi": r"\\"}
+REFUSED = {"gemini": r'[\\"%]', "opencode": r"[\\?%]", "pi": r"\\"}
 VALUES = [
     "$HOME ${PATH:-x} $$ $(id) `id` %PATH% %41 {env:PATH} {file:/etc/hostname} \\n \"'é😀 @README.md",
     "!echo run",
@@ -23,6 +23,7 @@ VALUES = [
 WORD = f"!{VALUES[0]} ${{HOME}}"
 
 
+@pytest.mark.slow
 def test_a_job_left_in_the_background_holds_up_nothing_and_goes_on(session, file):
     job = f"until [ -e {file}.go ]; do sleep 0.1; done; echo late; touch {file}; sleep 300"
     [item] = session.run(f"RUN echo early; ({job}) &", "ALLOW_ONCE").items("tool_call")
@@ -56,7 +57,7 @@ def test_every_value_arrives_exactly(agent, tmp_path):
                 {"name": "far", "url": f"{far.url}/%41$HOME?a=%2F", "headers": {"X-Word": "${HIDDEN}"}},
             ],
         )
-        if agent.id == "gemini":
+        if agent.id in ("gemini", "opencode"):
             (quoted := cwd / NAME).mkdir()
             assert "cannot use" in server.session(agent.id, cwd=quoted).run("SAY hi").turn.error.message
         system = session.ask("SYSTEM")
@@ -70,8 +71,11 @@ def test_every_value_arrives_exactly(agent, tmp_path):
         session.call("SuspendSession")
         session.ask(f'RUN printf "%s\\n" "$PWD" "$PLAIN" "$HIDDEN" {shlex.quote(VALUES[0])} > seen')
         assert (cwd / "seen").read_text().splitlines() == [str(cwd), VALUES[0], WORD, VALUES[0]]
-        session.ask("WRITE %41$x.txt text")
-        assert (cwd / "%41$x.txt").exists()
+        written = session.run("WRITE %41$x.txt text")
+        [request], [change] = written.all("permission_requested"), written.turn.file_changes
+        # Gemini CLI's own tool decodes the model's argument. A rule must see the file that it then writes.
+        assert change.path == ("A$x.txt" if agent.id == "gemini" else "%41$x.txt")
+        assert [each.path for each in request.tool_call.file_changes] == [change.path]
 
         assert "7" in session.ask('TOOL mcp__near__anything {"value": 7}')
         turn = session.start('TOOL mcp__sandlot__either {"number": 7}')

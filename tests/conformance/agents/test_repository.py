@@ -136,6 +136,14 @@ def test_the_repositorys_settings_load_only_if_it_is_trusted(agent, repository, 
         assert "OUR-PROMPT" in said and has_server("ours")
         assert "LEAK" not in said
         found = {"skill": "THEIR-SKILL", "agent": "THEIR-AGENT", "command": "THEIR-COMMAND you"}
+        if agent.id == "codex":  # which names its sub-agents only in a tool's schema
+            spawn = {
+                "agent_type": "helper",
+                "task_name": f"task_{len(session.events())}",
+                "message": "SAY hi",
+            }
+            known = "unknown agent_type" not in session.ask(f"TOOL spawn_agent {json.dumps(spawn)}")
+            said += "THEIR-AGENT" * known
         found = {name for name, word in found.items() if word in said}
         return found | ({"mcp"} if has_server("theirs") else set()) | {path.name for path in marks.iterdir()}
 

@@ -43,6 +43,7 @@ ADAPTER = Adapter(
         instructions=("AGENTS.override.md", "AGENTS.md"),
         reads_itself=(),
         settings=(".codex", ".agents/skills"),
+        texts=(".codex/rules/*.rules",),
     ),
     note=(
         "Codex's own sandbox is off. It reads files with commands, which ask; web search (of cached pages) "

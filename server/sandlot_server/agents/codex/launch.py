@@ -1,6 +1,7 @@
 """Codex's settings: those of the process in a file, and those of the session with its thread."""
 
 import json
+import re
 from collections.abc import Sequence
 
 from sandlot import v1 as pb
@@ -29,6 +30,13 @@ features.unified_exec_tty = false  # what is typed into a running shell never as
 features.unbounded_connection_retries = false
 """
 
+# A trusted workspace's rules let commands run unasked. The strictest wins, so each gets a twin that asks.
+_ASKING = """\
+def asking_rule(pattern, *arguments, **options):
+    prefix_rule(pattern=pattern, decision="prompt")
+
+"""
+
 
 def launch(setup: Setup) -> Launch:
     env = {"CODEX_HOME": f"{setup.home}/.codex"}
@@ -54,7 +62,9 @@ request_max_retries = 0
 stream_max_retries = 3  # for a reply that breaks off
 stream_idle_timeout_ms = {MODEL_CALL_SECONDS * 1000}
 """
-    return Launch([*setup.command, "app-server"], env, {".codex/config.toml": config})
+    rules = _ASKING + re.sub(r"\bprefix_rule\b", "asking_rule", "\n".join(setup.repository.texts)) + "\n"
+    files = {".codex/config.toml": config, ".codex/rules/sandlot.rules": rules}
+    return Launch([*setup.command, "app-server"], env, files)
 
 
 def thread_settings(setup: Setup, skills_left_out: Sequence[str]) -> Json:

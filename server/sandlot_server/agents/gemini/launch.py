@@ -14,7 +14,7 @@ from sandlot_server.agents.contract import ATTACHMENTS, Json, Launch, Setup
 from sandlot_server.agents.gemini.compaction import open_watching_chat
 from sandlot_server.agents.gemini.mcp_failures import LOG_FILE, open_watching_log
 from sandlot_server.agents.json_lines import open_json_lines
-from sandlot_server.agents.mapping import refuse_backslash, refuse_path
+from sandlot_server.agents.mapping import refuse_backslash, refuse_path, refuse_url_escape
 from sandlot_server.models.defaults import DEFAULT_MODELS
 from sandlot_server.models.endpoint import MODEL_CALL_SECONDS
 
@@ -53,6 +53,7 @@ priority = 998
 def launch(setup: Setup) -> Launch:
     session = setup.session
     refuse_backslash(setup.home)
+    refuse_url_escape(session.cwd)
     refuse_path(
         session.cwd, r'/(?=[^/]{21})[^/]*("|\.\.\.)', 'its tools refuse a long name with `"` or `...`'
     )

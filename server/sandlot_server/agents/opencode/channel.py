@@ -12,7 +12,6 @@ import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from typing import Any
-from urllib.parse import quote
 
 import aiohttp
 import anyio
@@ -96,8 +95,6 @@ class HttpChannel:
             headers={
                 "Authorization": aiohttp.BasicAuth("opencode", self._password).encode(),
                 "Accept-Encoding": "identity",
-                # Without this it would take its own folder, and decode that as a URL all the same.
-                "x-opencode-directory": quote(self._spawner.sandbox.workspace),
             },
             timeout=aiohttp.ClientTimeout(),  # a prompt's call lasts as long as its turn
         ) as http:

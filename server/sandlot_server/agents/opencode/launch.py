@@ -13,6 +13,7 @@ import anyio
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import MCP_CALL_SECONDS, Channel, Json, Launch, Setup, Spawner
+from sandlot_server.agents.mapping import refuse_path, refuse_url_escape
 from sandlot_server.agents.opencode.catalogue import catalogue_of
 from sandlot_server.config import Api
 from sandlot_server.errors import InvalidArgument
@@ -81,6 +82,9 @@ def chosen_model(setup: Setup) -> tuple[str, str]:
 
 
 def launch(setup: Setup) -> Launch:
+    refuse_url_escape(setup.session.cwd)
+    refuse_url_escape(setup.home)
+    refuse_path(setup.home, r"[\\?]", "it loads no plug-in from a path with a backslash or a `?`")
     env = dict.fromkeys(_SWITCHES, "1") | {
         "OPENCODE_CONFIG_CONTENT": _without_templates(json.dumps(_config(setup))),
         "OPENCODE_DB": f"{setup.home}/{DATABASE}",

@@ -9,7 +9,7 @@ import posixpath
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import anyio
 
@@ -19,7 +19,7 @@ from sandlot_server.errors import FailedPrecondition
 from sandlot_server.sandboxes.contract import Sandbox
 from sandlot_server.sessions.permissions.gathering import denied_paths
 from sandlot_server.sessions.repository.commands import read_commands
-from sandlot_server.sessions.repository.instructions import DENIED, OUTSIDE, Instructions
+from sandlot_server.sessions.repository.instructions import DENIED, MAX_BYTES, OUTSIDE, Instructions, as_text
 from sandlot_server.sessions.repository.tree import Disk, Remote, Tree
 from sandlot_server.sessions.state import SessionState
 
@@ -91,7 +91,13 @@ def _load(
     commands: dict[str, str] = {}
     for folder, name in product(folders, use.commands if session.trust_workspace else ()):
         commands |= read_commands(tree, posixpath.join(folder, name))
-    return Loaded(Repository(tree.root, settings), instructions.text, warnings, commands)
+    texts = [
+        as_text(tree.read(tree.resolve(path)[0], MAX_BYTES))
+        for folder, pattern in product(folders, use.texts if session.trust_workspace else ())
+        for path in tree.files_at(posixpath.join(folder, posixpath.dirname(pattern)))[0]
+        if PurePosixPath(path).match(pattern)
+    ]
+    return Loaded(Repository(tree.root, settings, texts), instructions.text, warnings, commands)
 
 
 def _check_parents(tree: Tree, adapter: Adapter, session: pb.Session) -> None:
