@@ -238,9 +238,9 @@ def test_the_context_stays_in_bounds_and_keeps_the_task(model, server, session, 
     assert all(each.tokens_before > 2000 > each.tokens_after for each in compactions)
 
 
-def test_a_summary_that_fails_loses_nothing(model, session):
-    long_work(model, 6)
-    model.requests.clear()
+def test_a_summary_that_fails_loses_nothing(model, server):
+    session = server.session("builtin", endpoint="own")
+    long_work(model, 10)
     work, refusals = model.reply, [(403, "not now")]
     model.reply = lambda it: refusals.pop() if refusals and "<conversation>" in it.text else work(it)
     result = session.run("The one task.", "ALLOW_ONCE")

@@ -226,6 +226,8 @@ def test_a_reply_that_was_stopped_is_no_failure_of_the_provider(reason, stop_rea
 
 def test_the_config_file_holds_any_endpoint_name_and_no_key():
     endpoint = Endpoint('a"\\\n\x7f😀', "openai-responses", "http://127.0.0.1:1/v1", "sk-secret")
-    (config,) = ADAPTER.launch(Setup(pb.Session(cwd="/ws"), ["codex"], "/home", endpoint)).files.values()
+    config = ADAPTER.launch(Setup(pb.Session(cwd="/ws"), ["codex"], "/home", endpoint)).files[
+        ".codex/config.toml"
+    ]
     assert tomllib.loads(config)["model_providers"]["sandlot"]["name"] == endpoint.name
     assert "sk-secret" not in config
