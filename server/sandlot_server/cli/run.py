@@ -53,7 +53,7 @@ class Place:
         Option(
             metavar="PROVIDER",
             callback=options.not_empty,
-            help="What isolates the agent; `host`, the default, does not.",
+            help="What confines the agent: by default `landlock`. `host` does not.",
         ),
     ] = None
     sandbox_id: Annotated[
