@@ -47,7 +47,7 @@ async def grant_access(
             record.network == pb.Sandbox.OPEN and record.provider in _BEHIND_OUR_PROXY and has_proxy(environ)
         ):
             # By way of the server, since the proxy's address may mean nothing inside, and has a password.
-            proxy = _proxy(lambda *to: bool(proxy_for("https", *to, environ)), notify, environ)
+            proxy = _proxy(lambda host, port: _is_proxied(host, port, environ), notify, environ)
             defaults |= _proxy_variables(
                 await stack.enter_async_context(sandbox.expose(proxy.serve)), environ
             )
@@ -62,6 +62,10 @@ async def _share_authorities(sandbox: Sandbox, session_id: str, environ: Mapping
     home = await sandbox.home(session_id)
     await home.files.write(_AUTHORITIES, await anyio.Path(bundle).read_bytes())
     return dict.fromkeys(CA_VARIABLES, f"{home.path}/{_AUTHORITIES}")
+
+
+def _is_proxied(host: str, port: int, environ: Mapping[str, str]) -> bool:
+    return any(proxy_for(scheme, host, port, environ) for scheme in ("http", "https"))
 
 
 def _proxy_variables(port: int, environ: Mapping[str, str]) -> dict[str, str]:

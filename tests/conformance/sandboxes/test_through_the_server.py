@@ -131,6 +131,15 @@ def test_each_refusal_of_an_allow_list_is_reported(place, start_server, site):
 
 
 @pytest.mark.namespaced
+def test_an_open_network_has_the_servers_proxy_but_not_its_loopback(place, start_server, site):
+    server = start_server(env=place.environ | {"HTTP_PROXY": f"http://user:word@{site.address}"})
+    box = Box.create(server, network="OPEN", **place.fields)
+    assert "hello" in box.exec(fetch("far.test")).stdout
+    assert " 403 " in box.exec(fetch(site.address)).stdout
+    assert [headers["proxy-authorization"] for headers in site.seen] == ["Basic dXNlcjp3b3Jk"]
+
+
+@pytest.mark.namespaced
 def test_a_memory_hog_is_stopped_and_reported_and_the_session_goes_on(place, start_server):
     server = start_server(env=place.environ)
     limits = {"limits": {"memory_bytes": 256 * MIB}}

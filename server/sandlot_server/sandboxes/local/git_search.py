@@ -1,5 +1,5 @@
 """Finds every git folder beneath some folders, at any depth and whatever the ignore rules say."""
-# ruff: noqa: PTH - paths are plain strings here, since a workspace may have a hundred thousand folders
+# Paths are plain strings here, since a workspace may have a hundred thousand folders.
 
 import os
 import time
