@@ -47,7 +47,8 @@ def test_a_tool_is_reached_and_a_child_is_confined_with_its_parent(server, tmp_p
 
 def test_the_builtin_agent_keeps_its_key_outside_and_to_the_network_rule(start_server):
     with Model(lambda request: "done" if request.results else [("shell", {"command": SEARCH})]) as model:
-        server = start_server(model.config, env={"MODEL_KEY": KEY})
+        config = f"{model.config}[sandboxes]\nreadable = []\n"  # the checkout has the key, in this file
+        server = start_server(config, env={"MODEL_KEY": KEY})
         sandbox = SANDBOX | {"network": "ALLOW_LIST", "allowed_hosts": ["allowed.invalid"]}
         far = {"name": "far", "url": model.url}
         session = server.session("builtin", sandbox=sandbox, endpoint="own", mcp_servers=[far])

@@ -82,7 +82,8 @@ def endpoint_at(url):
 
 @pytest.mark.namespaced
 def test_a_command_finds_no_key_no_host_file_and_no_host_listener(place, start_server, model_url, tmp_path):
-    server = start_server(endpoint_at(model_url), env=place.environ | {"MODEL_KEY": KEY})
+    config = f"{endpoint_at(model_url)}[sandboxes]\nreadable = []\n"  # the checkout has the key, in this file
+    server = start_server(config, env=place.environ | {"MODEL_KEY": KEY})
     (secret := tmp_path / "secret").write_text("host-file")
     decoy = {"DECOY": "real-key-decoy"}  # shows that the search can find something
     session = server.session(
