@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import awkward_mcp
 from tests.support.awkward_mcp import ANYTHING, EITHER, decoded, stdio
-from tests.support.driver import ALLOW_ALL
+from tests.support.driver import ALLOW_ALL, select
 from tests.support.server import Server, until
 
 NAME = """a b,c%41 $HOME {env:PATH} ~'"`é[x]*#?!@x;&=\\n"""
@@ -86,8 +86,6 @@ def test_every_value_arrives_exactly(agent, tmp_path):
 
         session.ask("TOOL mcp__near__die")
         assert decoded(session.ask("TOOL mcp__near__given"))[1] == WORD
-        assert all(
-            event.notice.message.count("near stopped")
-            for event in session.events()
-            if event.notice.kind == event.notice.MCP_SERVER_FAILED
-        )
+        notices = select(session.events(), "notice")
+        [failure] = (each.message for each in notices if each.kind == each.MCP_SERVER_FAILED)
+        assert "near stopped" in failure
