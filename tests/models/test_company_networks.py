@@ -17,6 +17,7 @@ from tests.gateway.certificates import self_signed
 from tests.support.box import Box
 from tests.support.container_engine import require
 from tests.support.driver import ALLOW_ALL, refused
+from tests.support.server import DEFAULT_PROVIDER
 
 HOST = "models.company.test"  # which only the proxy can find
 PASSWORD = "proxy-password@1"
@@ -90,7 +91,9 @@ def test_an_agent_and_its_commands_get_through(start_server, company, agent):
     server.secrets += [PASSWORD, "proxy-password%401"]
     endpoint = "google" if agent == "gemini" else "ollama"
     session = server.session(agent, endpoint=endpoint, permission_policy=ALLOW_ALL)
-    assert "HTTP Error 404" in session.ask(f"RUN env; {fetch(f'https://{HOST}/nothing')}")
+    said = session.ask(f"RUN env | grep -i _proxy=; {fetch(f'https://{HOST}/nothing')}")
+    assert "HTTP Error 404" in said and "HTTPS_PROXY=" in said
+    assert ("user:" in said) == (DEFAULT_PROVIDER == "host")
     assert f"{HOST}:443" in company.targets
 
 

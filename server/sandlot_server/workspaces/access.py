@@ -8,7 +8,7 @@ import anyio
 
 from sandlot import v1 as pb
 from sandlot_server.config.certificates import CA_VARIABLES, bundle_of
-from sandlot_server.config.proxies import has_proxy, not_proxied, proxy_for
+from sandlot_server.config.proxies import has_proxy, not_proxied, proxy_for, proxy_passwords
 from sandlot_server.config.schema import MIB
 from sandlot_server.models.proxy import AllowListProxy
 from sandlot_server.sandboxes.contract import Sandbox
@@ -19,8 +19,6 @@ Notify = Callable[[pb.Notice], None]
 
 _MEMORY_CHECK_SECONDS = 0.5
 _AUTHORITIES = ".sandlot-ca.pem"  # under HOME
-# `host` and `landlock` get the server's own variables, and a vendor's sandbox is on the vendor's network.
-_BEHIND_OUR_PROXY = ("bubblewrap", "docker", "kubernetes")
 
 
 @dataclass(frozen=True)
@@ -43,9 +41,7 @@ async def grant_access(
             patterns = [HostPattern.parse(host) for host in record.allowed_hosts]
             proxy = _proxy(lambda *to: any(each.allows(*to) for each in patterns), notify, environ)
             enforced = _proxy_variables(await stack.enter_async_context(sandbox.expose(proxy.serve)), {})
-        elif (
-            record.network == pb.Sandbox.OPEN and record.provider in _BEHIND_OUR_PROXY and has_proxy(environ)
-        ):
+        elif record.network == pb.Sandbox.OPEN and _needs_our_proxy(record.provider, environ):
             # By way of the server, since the proxy's address may mean nothing inside, and has a password.
             proxy = _proxy(lambda host, port: _is_proxied(host, port, environ), notify, environ)
             defaults |= _proxy_variables(
@@ -64,13 +60,20 @@ async def _share_authorities(sandbox: Sandbox, session_id: str, environ: Mapping
     return dict.fromkeys(CA_VARIABLES, f"{home.path}/{_AUTHORITIES}")
 
 
+def _needs_our_proxy(provider: str, environ: Mapping[str, str]) -> bool:
+    """`host` has the server's own variables, and a vendor's sandbox is on the vendor's network."""
+    if provider == "landlock":  # those variables serve it too, unless they hold a password
+        return bool(proxy_passwords(environ))
+    return provider in ("bubblewrap", "docker", "kubernetes") and has_proxy(environ)
+
+
 def _is_proxied(host: str, port: int, environ: Mapping[str, str]) -> bool:
     return any(proxy_for(scheme, host, port, environ) for scheme in ("http", "https"))
 
 
 def _proxy_variables(port: int, environ: Mapping[str, str]) -> dict[str, str]:
     url = f"http://127.0.0.1:{port}"
-    env = {"http_proxy": url, "https_proxy": url, "no_proxy": not_proxied(environ)}
+    env = {"http_proxy": url, "https_proxy": url, "all_proxy": url, "no_proxy": not_proxied(environ)}
     return env | {name.upper(): value for name, value in env.items()} | {"NODE_USE_ENV_PROXY": "1"}
 
 
