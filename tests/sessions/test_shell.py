@@ -4,6 +4,7 @@ import random
 import shutil
 import subprocess
 
+from sandlot_server.sessions.permissions import shell
 from sandlot_server.sessions.permissions.shell import UNKNOWN, Word, split
 
 PIECES = [
@@ -82,6 +83,11 @@ def test_words_lose_their_quotes_and_expansions_are_marked():
 def test_a_long_document_in_any_script_is_understood():
     line = split("cat <<'E'\n" + "| é | 語 | a << b |\n" * 2000 + "E\nls")
     assert line.commands == [(Word("cat"),), (Word("ls"),)]
+
+
+def test_a_long_pipeline_is_given_up_however_fast_the_machine_is(monkeypatch):
+    monkeypatch.setattr(shell, "MAX_SECONDS", 1000)
+    assert shell._parse(b"ls|" * 4000) is None
 
 
 def test_the_parser_works_on_after_giving_up():

@@ -8,7 +8,7 @@ import functools
 import re
 import time
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _MAX_LINE_BYTES = 256 << 10
 _MAX_NODES = 5_000
+_MAX_PROGRESS_REPORTS = 500  # twice what that many nodes take
 MAX_SECONDS = 0.25  # of CPU time
 
 # These only arrange commands or are parts of words: allowing their commands allows all that they do.
@@ -71,12 +72,18 @@ def split(text: str) -> Line:
 
 
 def _parse(source: bytes) -> "Node | None":
-    """Gives up on the lines that take the parser quadratic time, such as thousands of pipes."""
-    parser = _parser()
+    """Gives up on the lines that take the parser quadratic time, such as thousands of pipes.
+
+    Time alone is no bound: at the end of an unfinished pipeline, one step takes quadratic memory.
+    """
+    parser, reports = _parser(), count()
     deadline = time.thread_time() + MAX_SECONDS
     try:
         tree = parser.parse(
-            lambda at, _: source[at : at + 4096], progress_callback=lambda *_: time.thread_time() > deadline
+            lambda at, _: source[at : at + 4096],
+            progress_callback=lambda *_: (
+                next(reports) > _MAX_PROGRESS_REPORTS or time.thread_time() > deadline
+            ),
         )
     except ValueError:
         parser.reset()
