@@ -1,5 +1,6 @@
 import asyncio
 import functools
+import os
 import signal
 from contextlib import ExitStack, closing
 
@@ -7,6 +8,8 @@ import pytest
 from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
+# Tests fork only to start programs. gRPC's fork handlers would start its threads in the child, and crash it.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 from tests.support import hosted  # noqa: E402
 from tests.support.hosted import places  # noqa: E402
