@@ -6,9 +6,9 @@ from pathlib import Path
 from sandlot import v1 as pb
 from sandlot_server.agents.catalog import BUILT_IN, Catalog
 from sandlot_server.agents.contract import Feature
+from sandlot_server.agents.features import support
 from sandlot_server.agents.install import release_of
 from sandlot_server.config import AgentConfig
-from sandlot_server.sessions.features import support
 
 PAGE = Path(__file__).with_name("agents.md")
 START, END = "<!-- From here, `make generate` writes the page. -->\n", "<!-- Up to here. -->\n"

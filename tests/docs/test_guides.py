@@ -9,7 +9,7 @@ from google.protobuf.json_format import Parse
 
 from sandlot import v1 as pb
 from sandlot_server.models.scripted.directives import load_script
-from sandlot_server.sessions.permissions.policy import ALLOW, ASK, DENY, decide
+from sandlot_server.policy.policy import ALLOW, ASK, DENY, decide
 from tests.support.container_engine import require
 from tests.support.manual import DOCS, ROOT, blocks
 from tests.support.server import install

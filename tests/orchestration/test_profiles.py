@@ -5,8 +5,8 @@ import pytest
 import sandlot
 from sandlot import v1 as pb
 from sandlot_server.errors import InvalidArgument
-from sandlot_server.sessions.profiles.similarity import most_similar
-from sandlot_server.sessions.profiles.templates import Template
+from sandlot_server.settings.profiles.similarity import most_similar
+from sandlot_server.settings.profiles.templates import Template
 from tests.support.driver import Driver, refused
 
 CONFIG = r'''

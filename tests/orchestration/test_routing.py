@@ -1,7 +1,7 @@
 import pytest
 
 from sandlot import v1 as pb
-from sandlot_server.sessions.strategy import latency
+from sandlot_server.settings import latency
 from tests.support.server import install
 
 CONFIG = """

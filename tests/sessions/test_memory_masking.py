@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from sandlot_server.sessions.agent.memory_masking import mask_files
-from sandlot_server.sessions.writing.masking import Masker
+from sandlot_server.masking.masker import Masker
+from sandlot_server.masking.memory import mask_files
 
 ID = "a8c98b50-7577-4459-8848-cf3bee5e133d"
 

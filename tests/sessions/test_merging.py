@@ -6,7 +6,7 @@ import sandlot
 from sandlot import v1 as pb
 from sandlot_server.config.merging import laid_over
 from sandlot_server.errors import InvalidArgument
-from sandlot_server.sessions.commands import updates
+from sandlot_server.settings import updates
 
 PROFILE = """
 [profiles.careful]

@@ -5,7 +5,7 @@ import pytest
 
 from sandlot import v1 as pb
 from sandlot_server.models.prices import Prices
-from sandlot_server.sessions.turns.usage import Meter
+from sandlot_server.sessions.machine.usage import Meter
 
 MODEL = "gemini-3-pro-preview"  # $2 for a million tokens, but $4 in a call of more than 200,000
 

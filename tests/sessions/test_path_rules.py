@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from sandlot import v1 as pb
+from sandlot_server.policy.decision import judge
+from sandlot_server.policy.gathering import denied_paths, gather
 from sandlot_server.sandboxes.local.survey import take_survey
-from sandlot_server.sessions.permissions.decision import judge
-from sandlot_server.sessions.permissions.gathering import denied_paths, gather
 
 pytestmark = pytest.mark.anyio
 

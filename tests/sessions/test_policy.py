@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Adapter
 from sandlot_server.errors import InvalidArgument
-from sandlot_server.sessions.permissions import patterns
-from sandlot_server.sessions.permissions.policy import ALLOW, ASK, DENY, Verdict, decide, grant_keys
-from sandlot_server.sessions.permissions.validation import validate_policy
+from sandlot_server.policy import patterns
+from sandlot_server.policy.policy import ALLOW, ASK, DENY, Verdict, decide, grant_keys
+from sandlot_server.policy.validation import validate_policy
 
 CWD = "/home/me/project"
 COMMAND, EDIT, READ, MCP = pb.ToolCall.COMMAND, pb.ToolCall.EDIT, pb.ToolCall.READ, pb.ToolCall.MCP

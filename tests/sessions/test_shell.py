@@ -4,8 +4,8 @@ import random
 import shutil
 import subprocess
 
-from sandlot_server.sessions.permissions import shell
-from sandlot_server.sessions.permissions.shell import UNKNOWN, Word, split
+from sandlot_server.policy import shell
+from sandlot_server.policy.shell import UNKNOWN, Word, split
 
 PIECES = [
     *[

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from sandlot_server.sessions.turns.structured_output import Mismatch, extract
+from sandlot_server.settings.structured_output import Mismatch, extract
 from tests.support.driver import refused
 
 SCHEMA = json.dumps({"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]})

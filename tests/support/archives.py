@@ -7,8 +7,8 @@ import zlib
 from contextlib import suppress
 
 from sandlot import v1 as pb
-from sandlot_server.sessions.agent.snapshots import to_chunks
-from sandlot_server.sessions.writing.truncation import content_id
+from sandlot_server.sessions.driver.agent.snapshots import to_chunks
+from sandlot_server.sessions.log.truncation import content_id
 
 PIECE_BYTES = 1 << 16
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sandlot import v1 as pb
-from sandlot_server.sessions.tools import schemas
+from sandlot_server.tools import schemas
 from tests.support import awkward_mcp
 from tests.support.awkward_mcp import ANYTHING, EITHER, decoded, stdio
 from tests.support.driver import ALLOW_ALL, refused, select

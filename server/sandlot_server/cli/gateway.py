@@ -9,7 +9,7 @@ import structlog
 from typer import Option
 
 from sandlot import _locations
-from sandlot_server.cli.serve.logs import configure_logging
+from sandlot_server.app.logs import configure_logging
 from sandlot_server.config import Config, load_config
 from sandlot_server.config.address import Address
 from sandlot_server.config.loader import typed_path

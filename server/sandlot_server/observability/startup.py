@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sandlot_server.config import Config
 from sandlot_server.config.messages import mistake
-from sandlot_server.sessions.services import Services
+from sandlot_server.sessions.driver.services import Services
 
 
 async def observed(stack: AsyncExitStack, services: Services, config: Config, path: Path) -> Services:

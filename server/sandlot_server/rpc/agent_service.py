@@ -7,17 +7,16 @@ from google.api.httpbody_pb2 import HttpBody
 from google.protobuf.empty_pb2 import Empty
 
 from sandlot import v1 as pb
+from sandlot_server.app.core import Core
+from sandlot_server.archives import exporting, fork, importing, transcript
 from sandlot_server.rpc.auth import Authenticator, creation_ns
 from sandlot_server.rpc.dispatch import Call
 from sandlot_server.rpc.streams import download, last_event_id
-from sandlot_server.sessions.commands import directory, lifecycle, turns
+from sandlot_server.sessions.commands import agents, diff, lifecycle, turns
 from sandlot_server.sessions.commands.rewind import preview_rewind, rewind_session
-from sandlot_server.sessions.copying import exporting, fork, importing, transcript
-from sandlot_server.sessions.core import Core
-from sandlot_server.sessions.profiles import examples, library
 from sandlot_server.sessions.reading import content, paging, queries
 from sandlot_server.sessions.reading.watching import Served
-from sandlot_server.sessions.undo import diff
+from sandlot_server.settings.profiles import examples, library
 
 Stream = AsyncGenerator
 
@@ -31,18 +30,18 @@ class AgentService:
         self._auth = auth
 
     async def ListAgents(self, request: pb.ListAgentsRequest, _: Call) -> pb.ListAgentsResponse:
-        agents = [directory.describe(self._services, agent_id) for agent_id in self._services.catalog.ids()]
+        agents = [agents.describe(self._services, agent_id) for agent_id in self._services.catalog.ids()]
         page, token = paging.slice_of(request, agents)
         return pb.ListAgentsResponse(agents=page, next_page_token=token)
 
     async def GetAgent(self, request: pb.GetAgentRequest, _: Call) -> pb.Agent:
-        return directory.describe(self._services, request.agent_id)
+        return agents.describe(self._services, request.agent_id)
 
     def InstallAgent(self, request: pb.InstallAgentRequest, _: Call) -> Stream[pb.InstallAgentResponse, None]:
-        return directory.install(self._registry, request.agent_id)
+        return agents.install(self._registry, request.agent_id)
 
     async def ListModels(self, request: pb.ListModelsRequest, _: Call) -> pb.ListModelsResponse:
-        models = await directory.list_models(self._registry, request.agent_id, request.endpoint)
+        models = await agents.list_models(self._registry, request.agent_id, request.endpoint)
         page, token = paging.slice_of(request, models)
         return pb.ListModelsResponse(models=page, next_page_token=token)
 

@@ -21,7 +21,7 @@ from google.rpc import error_details_pb2, status_pb2
 from sandlot_server.errors import InvalidArgument, SandlotError, first_cause
 from sandlot_server.rpc.auth import Authenticator, Caller
 from sandlot_server.rpc.unknown import refuse_unknown
-from sandlot_server.sessions.services import Services
+from sandlot_server.sessions.driver.services import Services
 
 ERROR_DOMAIN = "sandlot.dev"
 _MAX_MESSAGE_BYTES = 1200  # a status travels twice in the trailers, which clients cap at 8 KiB

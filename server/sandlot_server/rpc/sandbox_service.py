@@ -7,12 +7,12 @@ from google.api.httpbody_pb2 import HttpBody
 from google.protobuf.empty_pb2 import Empty
 
 from sandlot import v1 as pb
+from sandlot_server.app.core import Core
 from sandlot_server.errors import InvalidArgument, NotFound
 from sandlot_server.rpc.dispatch import Call
 from sandlot_server.rpc.streams import body_length, download, last_event_id, peek
 from sandlot_server.sandboxes.contract import Files
-from sandlot_server.sessions.commands import tenants
-from sandlot_server.sessions.core import Core
+from sandlot_server.sessions.commands import sandboxes
 from sandlot_server.sessions.reading import paging
 from sandlot_server.workspaces import archives, transfers
 from sandlot_server.workspaces.background import Background
@@ -67,14 +67,14 @@ class SandboxService:
     async def SuspendSandbox(self, request: pb.SuspendSandboxRequest, call: Call) -> pb.Sandbox:
         sandbox = await self._sandbox(request.sandbox_id, call)
         await self._registry.spawn(
-            lambda: tenants.suspend_sandbox(self._registry, sandbox, force=request.force)
+            lambda: sandboxes.suspend_sandbox(self._registry, sandbox, force=request.force)
         )()
         return await self._workspaces.get(sandbox.id)
 
     async def DeleteSandbox(self, request: pb.DeleteSandboxRequest, call: Call) -> Empty:
         sandbox = await self._sandbox(request.sandbox_id, call)
         await self._registry.spawn(
-            lambda: tenants.delete_sandbox(self._registry, sandbox, force=request.force)
+            lambda: sandboxes.delete_sandbox(self._registry, sandbox, force=request.force)
         )()
         return Empty()
 

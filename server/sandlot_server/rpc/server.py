@@ -13,18 +13,18 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from sandlot.v1 import agent_service_pb2, sandbox_service_pb2
+from sandlot_server.app.core import Core
 from sandlot_server.config import Config, TlsConfig
 from sandlot_server.config.address import Address
 from sandlot_server.errors import FailedPrecondition, InvalidArgument
+from sandlot_server.masking.masker import Masker
 from sandlot_server.rpc.agent_service import AgentService
 from sandlot_server.rpc.auth import Authenticator
 from sandlot_server.rpc.dispatch import service_handler
 from sandlot_server.rpc.sandbox_service import SandboxService
-from sandlot_server.sessions.core import Core
-from sandlot_server.sessions.writing.masking import Masker
 
 if TYPE_CHECKING:
-    from sandlot_server.sessions.replica import Replica
+    from sandlot_server.app.replica import Replica
 
 LIVENESS = "liveness"  # a name for health checks that is SERVING even while a replica takes no work
 _LAST_REPLIES_SECONDS = 2

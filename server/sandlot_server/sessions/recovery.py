@@ -1,11 +1,11 @@
 """Closes what a session's log shows as open when nothing is running: after a crash, a fork or an import."""
 
 from sandlot import v1 as pb
+from sandlot_server.sessions.driver.checkpoints import Checkpoints
+from sandlot_server.sessions.log.items import status_when_cut
 from sandlot_server.sessions.permissions.requests import SORTS
 from sandlot_server.sessions.reading.content import items_at, payload_of, resources, scan
 from sandlot_server.sessions.state import DELEGATED_TURN, Outcome, SessionState, end_turn
-from sandlot_server.sessions.turns.checkpointing import Checkpoints
-from sandlot_server.sessions.writing.items import status_when_cut
 from sandlot_server.store.contract import Kind, Resource
 from sandlot_server.store.index import PAYLOAD_NUMBERS
 

@@ -11,13 +11,12 @@ import anyio
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Adapter, Json
 from sandlot_server.errors import FailedPrecondition
-from sandlot_server.sessions import notes
-from sandlot_server.sessions.secrets import keep_masked, masker_for
-from sandlot_server.sessions.services import Services
-from sandlot_server.sessions.turns import usage
+from sandlot_server.sessions.driver.secrets import keep_masked, masker_for
+from sandlot_server.sessions.driver.services import Services
+from sandlot_server.sessions.log.items import Items
+from sandlot_server.sessions.log.writer import Log
+from sandlot_server.sessions.machine import notes, usage
 from sandlot_server.sessions.wakeup import Wakeup
-from sandlot_server.sessions.writing.items import Items
-from sandlot_server.sessions.writing.log import Log
 
 
 class Outcome(NamedTuple):

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import anyio
 
 from sandlot import v1 as pb
+from sandlot_server.concurrency import in_background
 from sandlot_server.config.certificates import CA_VARIABLES, bundle_of
 from sandlot_server.config.proxies import has_proxy, not_proxied, proxy_for, proxy_passwords
 from sandlot_server.config.schema import MIB
 from sandlot_server.models.proxy import AllowListProxy
 from sandlot_server.sandboxes.contract import Sandbox
 from sandlot_server.sandboxes.hosts import HostPattern
-from sandlot_server.sandboxes.tasks import in_background
 
 Notify = Callable[[pb.Notice], None]
 

@@ -12,6 +12,7 @@ import structlog
 
 from sandlot import v1 as pb
 from sandlot._locations import agents_dir
+from sandlot_server.concurrency import honouring_shields, in_background
 from sandlot_server.config.schema import CheckpointsConfig, SandboxesConfig
 from sandlot_server.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, SandlotError
 from sandlot_server.sandboxes.checkpoints.engine import folder_of
@@ -20,7 +21,6 @@ from sandlot_server.sandboxes.local.paths import remove_folder
 from sandlot_server.sandboxes.local.sandbox import LocalProvider
 from sandlot_server.sandboxes.one_shot import run_command
 from sandlot_server.sandboxes.registry import Registry
-from sandlot_server.sandboxes.tasks import honouring_shields, in_background
 from sandlot_server.store.contract import Records
 from sandlot_server.workspaces import folders, settings
 from sandlot_server.workspaces.access import Access, grant_access, login_warning

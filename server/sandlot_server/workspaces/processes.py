@@ -8,6 +8,7 @@ from pathlib import Path
 import anyio
 
 from sandlot import v1 as pb
+from sandlot_server.concurrency import honouring_shields
 from sandlot_server.errors import (
     AlreadyExists,
     FailedPrecondition,
@@ -18,7 +19,6 @@ from sandlot_server.errors import (
 from sandlot_server.sandboxes.commands import shell_argv
 from sandlot_server.sandboxes.contract import Command
 from sandlot_server.sandboxes.one_shot import MAX_OUTPUT_BYTES, run_command
-from sandlot_server.sandboxes.tasks import honouring_shields
 from sandlot_server.workspaces import settings
 from sandlot_server.workspaces.background import Background, Spawn, notices_into
 from sandlot_server.workspaces.manager import Workspaces

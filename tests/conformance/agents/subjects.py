@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sandlot import v1 as pb
 from sandlot_server.agents.catalog import Catalog
-from sandlot_server.sessions.features import support
+from sandlot_server.agents.features import support
 from tests.conformance.agents import mcp_server
 
 # To test another agent, add its id. Amp runs on a stand-in; the others are the real programs.

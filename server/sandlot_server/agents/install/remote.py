@@ -17,10 +17,10 @@ from sandlot_server.agents.install.installer import Installer, Program, folder_n
 from sandlot_server.agents.install.machine import Machine, this_machine
 from sandlot_server.agents.install.node import NodeTools, is_at_least
 from sandlot_server.agents.install.steps import DOWNLOAD_SECONDS, TEST_RUN_SECONDS, Progress
+from sandlot_server.concurrency import in_background
 from sandlot_server.config.schema import MIB
 from sandlot_server.errors import FailedPrecondition
 from sandlot_server.sandboxes.contract import Command, Sandbox
-from sandlot_server.sandboxes.tasks import in_background
 
 _REPORT_BYTES = 32 * MIB
 _ANSWER_BYTES = 4096

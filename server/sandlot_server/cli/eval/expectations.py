@@ -17,7 +17,7 @@ from sandlot import v1 as pb
 from sandlot_server.cli.eval.document import as_json
 from sandlot_server.cli.text import plain_output
 from sandlot_server.errors import InvalidArgument, suggest
-from sandlot_server.sessions.turns import structured_output
+from sandlot_server.settings import structured_output
 
 _OUTPUT_CHARS = 4000
 

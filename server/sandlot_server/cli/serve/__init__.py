@@ -24,7 +24,7 @@ def serve(arguments: Sequence[str]) -> None:
     _import_structlog_alone()
     import anyio
 
-    from sandlot_server.cli.serve.assembly import Options, run_server
+    from sandlot_server.app.server import Options, run_server
 
     if given.log_level not in LOG_LEVELS:
         raise InvalidArgument(

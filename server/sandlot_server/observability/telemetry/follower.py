@@ -10,9 +10,9 @@ from opentelemetry.trace import Span, StatusCode, Tracer
 
 from sandlot import v1 as pb
 from sandlot_server.observability.telemetry.instruments import Instruments
+from sandlot_server.sessions.machine import usage
 from sandlot_server.sessions.reading.content import payload_of
 from sandlot_server.sessions.state import DELEGATED_TURN
-from sandlot_server.sessions.turns import usage
 
 _PROVIDERS = {"google": "gcp.gemini"}  # the other built-in endpoints have the conventions' names
 _FIGURES = {

@@ -17,7 +17,7 @@ from sandlot import v1 as pb
 from sandlot_server.errors import SandlotError, first_cause
 from sandlot_server.observability.telemetry.follower import Follower
 from sandlot_server.observability.telemetry.instruments import Instruments
-from sandlot_server.sessions.observers import Telemetry
+from sandlot_server.sessions.log.observers import Telemetry
 
 _OUR_FAULTS = {"INTERNAL", "UNAVAILABLE"}
 

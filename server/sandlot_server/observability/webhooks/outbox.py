@@ -12,7 +12,7 @@ from sandlot_server.config.observability import WebhookConfig
 from sandlot_server.observability.webhooks.cursors import Cursor, type_of
 from sandlot_server.observability.webhooks.sender import Sender
 from sandlot_server.observability.webhooks.signing import read_keys
-from sandlot_server.sessions.observers import Outbox
+from sandlot_server.sessions.log.observers import Outbox
 from sandlot_server.store.contract import Store
 
 _LAST_TRY_SECONDS = 2

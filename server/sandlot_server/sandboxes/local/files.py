@@ -15,9 +15,9 @@ from typing import Literal, TypeVar
 import anyio
 
 from sandlot_server import errors
+from sandlot_server.concurrency import honouring_shields
 from sandlot_server.sandboxes.contract import FileInfo
 from sandlot_server.sandboxes.local.paths import Place, open_folder, remove_tree
-from sandlot_server.sandboxes.tasks import honouring_shields
 
 T = TypeVar("T")
 

@@ -12,6 +12,7 @@ import structlog
 from anyio.abc import ByteStream, SocketStream
 
 from sandlot import v1 as pb
+from sandlot_server.concurrency import in_background
 from sandlot_server.errors import FailedPrecondition, InvalidArgument, first_cause
 from sandlot_server.sandboxes import commands
 from sandlot_server.sandboxes.contract import Command, Findings, Home, Process, Site, Survey
@@ -20,7 +21,6 @@ from sandlot_server.sandboxes.local.files import LocalFiles
 from sandlot_server.sandboxes.local.paths import remove_folder
 from sandlot_server.sandboxes.local.process import LocalProcess
 from sandlot_server.sandboxes.local.survey import take_survey
-from sandlot_server.sandboxes.tasks import in_background
 
 log = structlog.get_logger()
 

@@ -17,6 +17,7 @@ from typing import Any, cast
 import anyio
 from anyio.abc import ByteReceiveStream, ByteSendStream, ByteStream
 
+from sandlot_server.concurrency import in_background
 from sandlot_server.errors import SandlotError, first_cause
 from sandlot_server.sandboxes.contract import Command, Files, Findings, Process, Site, Survey, TerminalSize
 from sandlot_server.sandboxes.host import HostProvider, HostSandbox
@@ -25,7 +26,6 @@ from sandlot_server.sandboxes.local.paths import remove_folder
 from sandlot_server.sandboxes.local.pipes import PipeReader, PipeWriter
 from sandlot_server.sandboxes.remote.checkpoints import Engines
 from sandlot_server.sandboxes.remote.link import Channel, Json, Link
-from sandlot_server.sandboxes.tasks import in_background
 
 _CHUNK_BYTES = 192 * 1024
 _MEMORY_CHECK_SECONDS = 0.5

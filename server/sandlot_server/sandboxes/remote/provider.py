@@ -12,6 +12,7 @@ import anyio
 import structlog
 
 from sandlot import v1 as pb
+from sandlot_server.concurrency import in_background
 from sandlot_server.errors import (
     FailedPrecondition,
     InvalidArgument,
@@ -25,7 +26,6 @@ from sandlot_server.sandboxes.remote.connection import Connection
 from sandlot_server.sandboxes.remote.link import Link
 from sandlot_server.sandboxes.remote.sandbox import RemoteSandbox
 from sandlot_server.sandboxes.remote.vendor import Gone, Stdio, Vendor
-from sandlot_server.sandboxes.tasks import in_background
 
 log = structlog.get_logger()
 

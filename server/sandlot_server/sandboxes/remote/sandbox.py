@@ -10,6 +10,7 @@ import structlog
 from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
+from sandlot_server.concurrency import in_background
 from sandlot_server.errors import FailedPrecondition, first_cause
 from sandlot_server.sandboxes import commands
 from sandlot_server.sandboxes.contract import Command, Findings, Home, Process, Survey
@@ -18,7 +19,6 @@ from sandlot_server.sandboxes.remote.connection import Connection
 from sandlot_server.sandboxes.remote.files import RemoteFiles
 from sandlot_server.sandboxes.remote.link import Channel, Json
 from sandlot_server.sandboxes.remote.process import start_process
-from sandlot_server.sandboxes.tasks import in_background
 
 log = structlog.get_logger()
 

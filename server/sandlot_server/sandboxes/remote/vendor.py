@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 import anyio
 
 from sandlot import v1 as pb
-from sandlot_server.sandboxes.tasks import in_background
+from sandlot_server.concurrency import in_background
 
 Failure = Literal["key", "gone", "refused", "other"]
 

@@ -4,11 +4,11 @@ import anyio
 from anyio.abc import TaskGroup
 
 from sandlot import v1 as pb
-from sandlot_server.sessions.agent.process import AgentProcess
-from sandlot_server.sessions.agent.snapshots import Snapshots
+from sandlot_server.sessions.driver.agent.process import AgentProcess
+from sandlot_server.sessions.driver.agent.snapshots import Snapshots
+from sandlot_server.sessions.driver.checkpoints import Checkpoints
 from sandlot_server.sessions.permissions.requests import Requests
 from sandlot_server.sessions.state import RunningTurn, SessionState
-from sandlot_server.sessions.turns.checkpointing import Checkpoints
 
 
 def handover_notice(agent: str, previous_agent: str) -> pb.Notice:

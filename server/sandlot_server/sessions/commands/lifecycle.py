@@ -13,17 +13,17 @@ from sandlot_server.errors import (
     NotFound,
     SandlotError,
 )
-from sandlot_server.sessions import notes
-from sandlot_server.sessions.agent.launching import require_runnable
-from sandlot_server.sessions.commands import settings, updates
 from sandlot_server.sessions.delegation import inheritance
-from sandlot_server.sessions.ids import chosen_id
+from sandlot_server.sessions.driver.agent.launching import require_runnable
+from sandlot_server.sessions.driver.registry import Registry
+from sandlot_server.sessions.driver.secrets import kept_masked
+from sandlot_server.sessions.driver.services import Services
 from sandlot_server.sessions.live_session import LiveSession
-from sandlot_server.sessions.profiles import examples
-from sandlot_server.sessions.registry import Registry
-from sandlot_server.sessions.secrets import kept_masked
-from sandlot_server.sessions.services import Services
+from sandlot_server.sessions.log.ids import chosen_id
+from sandlot_server.sessions.machine import notes
 from sandlot_server.sessions.state import CANCELLED, SessionState, end_turn
+from sandlot_server.settings import updates, validation
+from sandlot_server.settings.profiles import examples
 from sandlot_server.store.contract import Store
 
 _UPDATABLE_WHILE_RUNNING = {"labels", "permission_policy", "budget", "include_raw"}
@@ -38,7 +38,7 @@ async def start_session(registry: Registry, session: pb.Session, *, as_child: bo
     """A child comes with its profile applied, and with its ties to its parent."""
     services = registry.services
     if not as_child:
-        settings.drop_output_fields(session)
+        validation.drop_output_fields(session)
     note = notes.SessionNote(services.vault.fingerprint(session))
     if existing := await same_session(services, session.id, note.fingerprint):
         return existing
@@ -48,12 +48,12 @@ async def start_session(registry: Registry, session: pb.Session, *, as_child: bo
         services.profiles.apply(session)
     secrets = dict(session.secrets)
     session.ClearField("secrets")
-    settings.settle_session(services, session, secrets)
+    validation.settle_session(services, session, secrets)
     registry.check_capacity()
     await services.store.check_room()
     await place(services, session)
     try:
-        settings.check_reach(session)
+        validation.check_reach(session)
         await require_runnable(services, session)
         registry.check_capacity()  # others may have started meanwhile
         session.create_time.GetCurrentTime()
@@ -131,11 +131,11 @@ async def update_session(
         with suppress(FailedPrecondition):  # their key is lost, and these are given in their place
             secrets = state.secrets() | secrets
     updated.ClearField("secrets")
-    settings.settle_session(state.services, updated, secrets)
+    validation.settle_session(state.services, updated, secrets)
     former = kept_masked(state.services, state.note)
     with suppress(FailedPrecondition):
         former.update(state.secrets().values())
-    settings.check_no_secret(updated, former, "a former secret")
+    validation.check_no_secret(updated, former, "a former secret")
 
     changed = {name for name in updates.UPDATABLE if getattr(updated, name) != getattr(state.session, name)}
     if changed & {"agent", "retry_policy"}:

@@ -7,20 +7,19 @@ import msgspec
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Feature
+from sandlot_server.agents.features import support
 from sandlot_server.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, SandlotError
-from sandlot_server.sessions import notes
-from sandlot_server.sessions.commands import settings
-from sandlot_server.sessions.features import support
-from sandlot_server.sessions.ids import chosen_id
+from sandlot_server.sessions.commands.diff import page_of
+from sandlot_server.sessions.driver.registry import Registry
+from sandlot_server.sessions.driver.rewind_locks import Folder
 from sandlot_server.sessions.live_session import LiveSession
+from sandlot_server.sessions.log.ids import chosen_id
+from sandlot_server.sessions.machine import notes
 from sandlot_server.sessions.reading.content import resources
 from sandlot_server.sessions.reading.queries import not_found
-from sandlot_server.sessions.registry import Registry
+from sandlot_server.sessions.reading.timeline import Timeline
 from sandlot_server.sessions.state import SessionState
-from sandlot_server.sessions.strategy import choices
-from sandlot_server.sessions.undo.diff import page_of
-from sandlot_server.sessions.undo.locks import Folder
-from sandlot_server.sessions.undo.timeline import Timeline
+from sandlot_server.settings import choices, validation
 from sandlot_server.store.contract import Kind
 from sandlot_server.workspaces.checkpoints import Move, NoCheckpoint
 
@@ -201,7 +200,7 @@ def _check_settings(state: SessionState, moment: notes.Moment) -> None:
     if not swaps:
         return
     try:
-        settings.settle_session(state.services, session, state.secrets())
+        validation.settle_session(state.services, session, state.secrets())
     except SandlotError as error:
         back_to = choices.describe(choices.of(session))
         raise type(error)(error.reason, f"The rewind would go back to {back_to}. {error.message}") from None

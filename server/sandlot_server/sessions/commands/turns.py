@@ -3,15 +3,15 @@
 from sandlot import v1 as pb
 from sandlot_server.config.merging import laid_over
 from sandlot_server.errors import AlreadyExists, FailedPrecondition, InvalidArgument, ResourceExhausted
-from sandlot_server.sessions import notes
-from sandlot_server.sessions.commands import settings
-from sandlot_server.sessions.ids import chosen_id
+from sandlot_server.sessions.driver import attachments
+from sandlot_server.sessions.driver.registry import Registry
 from sandlot_server.sessions.live_session import LiveSession
+from sandlot_server.sessions.log.ids import chosen_id
+from sandlot_server.sessions.machine import notes
 from sandlot_server.sessions.reading.content import whole_text
 from sandlot_server.sessions.reading.queries import get_resource, get_turn
-from sandlot_server.sessions.registry import Registry
 from sandlot_server.sessions.state import CANCELLED, end_turn
-from sandlot_server.sessions.turns import attachments
+from sandlot_server.settings import validation
 from sandlot_server.store.contract import Kind
 
 MAX_TOOL_OUTPUT_BYTES = 512 << 10
@@ -19,7 +19,7 @@ MAX_TOOL_OUTPUT_BYTES = 512 << 10
 
 async def create_turn(registry: Registry, live: LiveSession, turn: pb.Turn) -> pb.Turn:
     state, services = live.state, registry.services
-    settings.drop_output_fields(turn)
+    validation.drop_output_fields(turn)
     may_be_retry, turn.id = bool(turn.id), chosen_id(turn.id, "turn")
     note = notes.TurnNote(services.vault.fingerprint(turn))
     if may_be_retry and await services.store.get_resource(state.session.id, Kind.TURN, turn.id):
@@ -30,7 +30,7 @@ async def create_turn(registry: Registry, live: LiveSession, turn: pb.Turn) -> p
 
     if state.session.HasField("check") and not turn.compact:
         turn.check.CopyFrom(laid_over(state.session.check, turn.check))
-    settings.settle_turn(state.adapter, turn)
+    validation.settle_turn(state.adapter, turn)
     if state.log.masker.text(turn.check.command) != turn.check.command:
         raise InvalidArgument("SECRET_IN_SETTINGS", "check.command holds a secret. Refer to it as $NAME.")
     prompt = turn.prompt if turn.compact else services.profiles.prompt_for(state.session, turn)
@@ -73,7 +73,7 @@ async def cancel_turn(live: LiveSession, turn_id: str) -> pb.Turn:
 
 async def steer_turn(live: LiveSession, request: pb.SteerTurnRequest) -> pb.Item:
     state, store = live.state, live.state.services.store
-    settings.check_prompt(request.prompt)
+    validation.check_prompt(request.prompt)
     item_id = chosen_id(request.id, "item")
     if earlier := await store.get_resource(state.session.id, Kind.ITEM, item_id):
         item = earlier.latest.item_completed

@@ -6,8 +6,8 @@ from typing import Any
 from sandlot import v1 as pb
 from sandlot_server.sessions.delegation import inheritance
 from sandlot_server.sessions.live_session import LiveSession
+from sandlot_server.sessions.machine import usage
 from sandlot_server.sessions.permissions.requests import Pending
-from sandlot_server.sessions.turns import usage
 
 
 class Bond:

@@ -4,11 +4,11 @@ from contextlib import suppress
 
 from sandlot import v1 as pb
 from sandlot_server.errors import NotFound, SandlotError
-from sandlot_server.sessions.delegation.rights import inherit_policy
+from sandlot_server.policy.validation import validate_policy
+from sandlot_server.sessions.driver.services import Services
 from sandlot_server.sessions.permissions.requests import Requests
-from sandlot_server.sessions.permissions.validation import validate_policy
-from sandlot_server.sessions.services import Services
 from sandlot_server.sessions.state import SessionState, failure
+from sandlot_server.settings.delegation import inherit_policy
 
 
 def follow(parent: pb.Session, state: SessionState, requests: Requests) -> None:

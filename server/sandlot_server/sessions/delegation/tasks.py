@@ -10,16 +10,16 @@ from sandlot import v1 as pb
 from sandlot_server.agents.contract import Json
 from sandlot_server.errors import SandlotError, first_cause
 from sandlot_server.sessions.commands import lifecycle, turns
-from sandlot_server.sessions.delegation import rights
 from sandlot_server.sessions.delegation.bond import Bond
-from sandlot_server.sessions.ids import new_id
+from sandlot_server.sessions.driver.agent.tools import Result
+from sandlot_server.sessions.driver.registry import Registry
 from sandlot_server.sessions.live_session import LiveSession
+from sandlot_server.sessions.log.ids import new_id
+from sandlot_server.sessions.machine import prompts
 from sandlot_server.sessions.reading.queries import get_turn
-from sandlot_server.sessions.registry import Registry
 from sandlot_server.sessions.state import DELEGATED_TURN, RunningTurn, SessionState
-from sandlot_server.sessions.tools.declaration import DELEGATE
-from sandlot_server.sessions.tools.offer import Result
-from sandlot_server.sessions.turns import prompts
+from sandlot_server.settings import delegation
+from sandlot_server.settings.tools import DELEGATE
 
 _MAX_ANSWER_CHARS = 20_000
 
@@ -117,14 +117,14 @@ class _Call:
 
     async def _create(self, profile: str) -> str:
         state, registry = self._parent.state, self._registry
-        child = rights.child_of(state.session, profile, state.services.profiles)
+        child = delegation.child_of(state.session, profile, state.services.profiles)
         child.id = new_id("ses")
         child.secrets.update(state.secrets())
         left = [
-            rights.remaining(self._running.turn.budget, state.meter.turn),
-            rights.remaining(state.session.budget, state.meter.session),
+            delegation.remaining(self._running.turn.budget, state.meter.turn),
+            delegation.remaining(state.session.budget, state.meter.session),
         ]
-        child.budget.CopyFrom(rights.tightest([child.budget, *left]))
+        child.budget.CopyFrom(delegation.tightest([child.budget, *left]))
         state.note.children.append(child.id)
         state.save_note()
         await state.log.committed()  # so that deleting the parent finds it, whatever happens next

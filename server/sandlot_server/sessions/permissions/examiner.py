@@ -9,10 +9,10 @@ import structlog
 
 from sandlot import v1 as pb
 from sandlot_server.errors import SandlotError
+from sandlot_server.policy.gathering import gather, needs_facts
+from sandlot_server.policy.policy import NO_FACTS, Facts
+from sandlot_server.policy.previews import true_changes
 from sandlot_server.sandboxes.contract import Sandbox
-from sandlot_server.sessions.permissions.gathering import gather, needs_facts
-from sandlot_server.sessions.permissions.policy import NO_FACTS, Facts
-from sandlot_server.sessions.permissions.previews import true_changes
 from sandlot_server.sessions.state import SessionState
 from sandlot_server.sessions.wakeup import Wakeup
 

@@ -13,15 +13,15 @@ import anyio
 from sandlot import v1 as pb
 from sandlot_server.agents.mapping import workspace_path
 from sandlot_server.errors import InvalidArgument
-from sandlot_server.sessions.ids import new_id
-from sandlot_server.sessions.permissions.decision import Judgement, judge
+from sandlot_server.policy.decision import Judgement, judge
+from sandlot_server.policy.gathering import needs_facts
+from sandlot_server.policy.policy import NO_FACTS, Facts
+from sandlot_server.policy.uses import arguments_of, is_command, paths_of
+from sandlot_server.sessions.log.ids import new_id
+from sandlot_server.sessions.log.items import OpenItem
 from sandlot_server.sessions.permissions.examiner import Examiner
-from sandlot_server.sessions.permissions.gathering import needs_facts
-from sandlot_server.sessions.permissions.policy import NO_FACTS, Facts
-from sandlot_server.sessions.permissions.uses import arguments_of, is_command, paths_of
 from sandlot_server.sessions.state import CANCELLED, SessionState
-from sandlot_server.sessions.tools.declaration import is_own_tool
-from sandlot_server.sessions.writing.items import OpenItem
+from sandlot_server.settings.tools import is_own_tool
 from sandlot_server.store.contract import Kind
 
 Request = pb.PermissionRequest

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Adapter
-from sandlot_server.sessions.permissions import policy
-from sandlot_server.sessions.permissions.decision import judge
+from sandlot_server.policy import policy
+from sandlot_server.policy.decision import judge
+from sandlot_server.policy.gathering import needs_facts
 from sandlot_server.sessions.permissions.examiner import Examiner
-from sandlot_server.sessions.permissions.gathering import needs_facts
 from sandlot_server.sessions.state import SessionState, failure
-from sandlot_server.sessions.tools.declaration import is_own_tool
+from sandlot_server.settings.tools import is_own_tool
 
 
 def check_unasked(

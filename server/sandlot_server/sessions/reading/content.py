@@ -5,7 +5,7 @@ from typing import Any
 
 from sandlot import v1 as pb
 from sandlot_server.errors import NotFound
-from sandlot_server.sessions.writing.item_text import DELTAS_PREFIX, ItemText
+from sandlot_server.sessions.log.item_text import DELTAS_PREFIX, ItemText
 from sandlot_server.store.contract import Kind, Resource, Store, StoredEvent
 from sandlot_server.store.index import PAYLOAD_NUMBERS
 

@@ -7,11 +7,11 @@ import anyio
 
 from sandlot import v1 as pb
 from sandlot_server.errors import OutOfRange, ResourceExhausted
+from sandlot_server.sessions.driver.registry import shutting_down
+from sandlot_server.sessions.driver.services import Services
 from sandlot_server.sessions.reading import paging
 from sandlot_server.sessions.reading.content import scan
 from sandlot_server.sessions.reading.queries import Entries, not_found
-from sandlot_server.sessions.registry import shutting_down
-from sandlot_server.sessions.services import Services
 from sandlot_server.store.contract import Kind, StoredEvent, no_such_session
 from sandlot_server.store.index import PAYLOAD_NUMBERS
 

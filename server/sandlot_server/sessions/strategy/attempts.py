@@ -7,11 +7,11 @@ import anyio
 from sandlot import v1 as pb
 from sandlot_server.errors import SandlotError
 from sandlot_server.sessions.agent.slot import AgentSlot
-from sandlot_server.sessions.commands import settings
+from sandlot_server.sessions.driver import attachments
+from sandlot_server.sessions.machine import prompts
 from sandlot_server.sessions.state import Outcome, SessionState
-from sandlot_server.sessions.strategy import choices, routing
 from sandlot_server.sessions.strategy.stopping import until_stopped
-from sandlot_server.sessions.turns import attachments, prompts
+from sandlot_server.settings import choices, routing, validation
 
 
 def backoff_seconds(policy: pb.RetryPolicy, retries_so_far: int) -> float:
@@ -102,9 +102,9 @@ class Attempts:
         session = choices.applied(self._state.session, choice)
         session.ClearField("retry_policy")
         try:
-            settings.settle_session(self._state.services, session, self._state.secrets())
+            validation.settle_session(self._state.services, session, self._state.secrets())
             adapter = self._state.services.catalog.get(session.agent)
-            settings.check_budget(adapter, self._turn.budget)
+            validation.check_budget(adapter, self._turn.budget)
             attachments.check_fit(adapter, self._turn)
         except SandlotError as error:
             self._warn(f"{choices.describe(choices.of(session))} is passed over. {error.message}")

@@ -5,10 +5,10 @@ from sandlot_server.errors import SandlotError
 from sandlot_server.sandboxes.commands import shell_argv
 from sandlot_server.sandboxes.contract import Command
 from sandlot_server.sandboxes.one_shot import run_command
-from sandlot_server.sessions.agent.model_keys import without_keys
+from sandlot_server.sessions.driver.agent.model_keys import without_keys
+from sandlot_server.sessions.machine import prompts
 from sandlot_server.sessions.state import Outcome, SessionState, failure
 from sandlot_server.sessions.strategy.stopping import until_stopped
-from sandlot_server.sessions.turns import prompts
 
 _OUTPUT_CHARS = 16_000
 

@@ -5,11 +5,12 @@ import anyio
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Feature
 from sandlot_server.sessions.agent.slot import AgentSlot
+from sandlot_server.sessions.machine import prompts
 from sandlot_server.sessions.permissions.requests import ALLOWING
 from sandlot_server.sessions.reading.content import whole_text
 from sandlot_server.sessions.state import COMPLETED, Outcome, RunningTurn, SessionState, failure
 from sandlot_server.sessions.strategy.checking import Checker
-from sandlot_server.sessions.turns import prompts, structured_output
+from sandlot_server.settings import structured_output
 
 
 class FollowUps:

@@ -9,12 +9,11 @@ from msgspec.structs import replace
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Feature
+from sandlot_server.agents.features import support
 from sandlot_server.models.relay.calls import Call
-from sandlot_server.sessions import notes
 from sandlot_server.sessions.agent.slot import AgentSlot
-from sandlot_server.sessions.features import support
+from sandlot_server.sessions.machine import notes, prompts
 from sandlot_server.sessions.state import COMPLETED, Outcome, SessionState
-from sandlot_server.sessions.turns import prompts
 from sandlot_server.store.contract import Kind
 
 

@@ -7,22 +7,23 @@ from anyio.abc import TaskGroup
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Feature, Image, Prompt
+from sandlot_server.agents.features import support
 from sandlot_server.errors import SandlotError
-from sandlot_server.sessions import moving, notes
-from sandlot_server.sessions.agent.process import AgentProcess
+from sandlot_server.repository.commands import expand
+from sandlot_server.repository.instructions import as_news
+from sandlot_server.sessions import moving
 from sandlot_server.sessions.agent.slot import AgentSlot
 from sandlot_server.sessions.delegation import inheritance
-from sandlot_server.sessions.features import support
+from sandlot_server.sessions.driver import attachments
+from sandlot_server.sessions.driver.agent.process import AgentProcess
+from sandlot_server.sessions.machine import notes, prompts
 from sandlot_server.sessions.permissions.requests import Pending
-from sandlot_server.sessions.profiles import examples
 from sandlot_server.sessions.reading.content import whole_text
-from sandlot_server.sessions.repository.commands import expand
-from sandlot_server.sessions.repository.instructions import as_news
 from sandlot_server.sessions.state import COMPLETED, Outcome, RunningTurn, SessionState, end_turn, failure
 from sandlot_server.sessions.strategy.attempts import Attempts
-from sandlot_server.sessions.turns import attachments, prompts
 from sandlot_server.sessions.turns.follow_ups import FollowUps
 from sandlot_server.sessions.turns.memory import Memory
+from sandlot_server.settings.profiles import examples
 
 _HANG_UP_SECONDS = 0.5
 

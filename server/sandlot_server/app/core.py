@@ -1,0 +1,64 @@
+"""Puts the session core together, and takes it apart in order."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import anyio
+import structlog
+
+from sandlot_server.app.retention import enforce_forever
+from sandlot_server.config import Retention
+from sandlot_server.errors import Elsewhere, SandlotError
+from sandlot_server.sessions.delegation.tasks import delegate
+from sandlot_server.sessions.driver.registry import Registry
+from sandlot_server.sessions.driver.services import Services
+from sandlot_server.sessions.reading.watching import Watchers
+
+_STOP_SECONDS = 15
+
+logger = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Core:
+    services: Services
+    registry: Registry
+    watchers: Watchers
+
+    async def stop(self) -> None:
+        """Ends running turns and agents, and then the streams, which so get the last events."""
+        with anyio.move_on_after(_STOP_SECONDS, shield=True):
+            await self.registry.stop()
+        self.watchers.close()
+
+
+@asynccontextmanager
+async def open_core(services: Services, retention: Retention) -> AsyncIterator[Core]:
+    async with anyio.create_task_group() as tasks:
+        core = Core(services, Registry(services, tasks, delegate), Watchers(services))
+        try:
+            await _destroy_ownerless_sandboxes(services)
+            await core.registry.recover_all()
+            tasks.start_soon(enforce_forever, core.registry, retention)
+            yield core
+        finally:
+            await core.stop()
+            tasks.cancel_scope.cancel()
+
+
+async def _destroy_ownerless_sandboxes(services: Services) -> None:
+    """A crash can come between making a session's sandbox and storing the session."""
+    after = ""
+    while page := await services.workspaces.list(after, 1000):
+        after = page[-1].id
+        owners = {sandbox.owner_session_id for sandbox in page} - {""}
+        gone = owners - await services.store.existing_sessions(owners)
+        for sandbox in page:
+            if sandbox.owner_session_id in gone:
+                try:
+                    await services.workspaces.destroy(sandbox.id)
+                except Elsewhere:  # another replica is just making that session
+                    pass
+                except (SandlotError, OSError) as error:  # the next start tries again
+                    logger.warning("a sandbox could not be removed", sandbox_id=sandbox.id, error=str(error))

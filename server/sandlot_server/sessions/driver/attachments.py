@@ -1,0 +1,76 @@
+"""Images and files that go with a prompt: stored as content, and handed to the agent when the turn runs."""
+
+import mimetypes
+
+from sandlot import v1 as pb
+from sandlot_server.agents.contract import ATTACHMENTS, Adapter, Feature, Image
+from sandlot_server.agents.features import require
+from sandlot_server.errors import InvalidArgument
+from sandlot_server.sandboxes.contract import Home
+from sandlot_server.sessions.reading.content import read_whole
+from sandlot_server.sessions.state import SessionState
+
+MAX_ATTACHMENTS = 100
+_IMAGE_SIGNATURES = {
+    "image/png": (0, b"\x89PNG"),
+    "image/jpeg": (0, b"\xff\xd8\xff"),
+    "image/gif": (0, b"GIF8"),
+    "image/webp": (8, b"WEBP"),
+}
+
+
+async def check(state: SessionState, turn: pb.Turn) -> None:
+    """Checks a new turn's attachments, and fills in their bytes and media types."""
+    if len(turn.attachments) > MAX_ATTACHMENTS:
+        raise InvalidArgument("BAD_ATTACHMENT", f"A turn takes at most {MAX_ATTACHMENTS} attachments.")
+    for number, attachment in enumerate(turn.attachments):
+        where, name = f"attachments[{number}]", attachment.name
+        if name in (".", "..") or len(name.encode()) > 255 or "/" in name or not name.isprintable():
+            raise InvalidArgument(
+                "BAD_ATTACHMENT", f"{where}.name must be a plain file name, with no folder."
+            )
+        if len(attachment.media_type) > 255:
+            raise InvalidArgument("BAD_ATTACHMENT", f"{where}.media_type is too long for a media type.")
+        if attachment.content_id and not attachment.data:
+            attachment.data = await read_whole(state.services.store, state.session.id, attachment.content_id)
+        data, claimed = attachment.data, attachment.media_type.lower()
+        image = next(
+            (kind for kind, (at, mark) in _IMAGE_SIGNATURES.items() if data.startswith(mark, at)), ""
+        )
+        if claimed in _IMAGE_SIGNATURES and not image:
+            raise InvalidArgument("BAD_ATTACHMENT", f"{where} is not the {claimed} that its media_type says.")
+        guessed = mimetypes.guess_type(name)[0]
+        if image and (not claimed or claimed.startswith("image/")):
+            require(state.adapter, Feature.IMAGES, where)
+            claimed = image
+        attachment.media_type = (
+            claimed or (guessed not in _IMAGE_SIGNATURES and guessed) or "application/octet-stream"
+        )
+
+
+def check_fit(adapter: Adapter, turn: pb.Turn) -> None:
+    """For an agent that takes a turn over."""
+    if any(attachment.media_type in _IMAGE_SIGNATURES for attachment in turn.attachments):
+        require(adapter, Feature.IMAGES, "an image")
+
+
+def store(state: SessionState, turn: pb.Turn) -> None:
+    """Replaces their bytes with references."""
+    for attachment in turn.attachments:
+        attachment.content_id, attachment.size_bytes = state.log.keep(attachment.data), len(attachment.data)
+        attachment.ClearField("data")
+
+
+async def deliver(state: SessionState, turn: pb.Turn, home: Home) -> tuple[list[Image], list[str]]:
+    """The images, and the paths at which the other files now are."""
+    check_fit(state.adapter, turn)
+    images, paths = [], []
+    for attachment in turn.attachments:
+        data = await read_whole(state.services.store, state.session.id, attachment.content_id)
+        if attachment.media_type in _IMAGE_SIGNATURES:
+            images.append(Image(attachment.media_type, data))
+        else:
+            path = f"{ATTACHMENTS}/{attachment.content_id[:12]}/{attachment.name or 'file'}"
+            await home.files.write(path, data)
+            paths.append(f"{home.path}/{path}")
+    return images, paths

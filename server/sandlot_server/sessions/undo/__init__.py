@@ -1,1 +1,0 @@
-"""What a session did to its workspace, and how that is taken back."""

@@ -1,0 +1,1 @@
+"""Checks what callers and profiles ask for, and fills in the defaults."""

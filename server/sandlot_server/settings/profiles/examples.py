@@ -1,0 +1,74 @@
+"""A profile's examples: those of the config file, and turns that were marked as good."""
+
+import anyio
+
+from sandlot import v1 as pb
+from sandlot_server.errors import FailedPrecondition, ResourceExhausted
+from sandlot_server.sessions.machine import prompts
+from sandlot_server.sessions.reading.queries import get_turn
+from sandlot_server.sessions.state import SessionState
+from sandlot_server.settings.profiles.similarity import most_similar
+from sandlot_server.store.contract import Store
+
+MAX_MARKED = 500  # for a profile; every turn reads them all
+MAX_MARKED_CHARS = 8_000
+
+
+async def all_of(store: Store, profile: pb.Profile) -> list[pb.Example]:
+    return [*profile.examples, *(pb.Example.FromString(data) for _, data in await _marked(store, profile.id))]
+
+
+async def mark(state: SessionState, request: pb.MarkTurnRequest) -> None:
+    store, session = state.services.store, state.session
+    turn = await get_turn(store, session.id, request.turn_id)
+    if not session.profile:
+        raise FailedPrecondition(
+            "NO_PROFILE", "Examples belong to a profile, and the session has none. Create it with `profile`."
+        )
+    key = f"{session.id}/{turn.id}"
+    if request.remove:
+        await store.delete_record(_kind(session.profile), key)
+        return
+    example = pb.Example(prompt=turn.prompt, answer=turn.output_text, session_id=session.id, turn_id=turn.id)
+    if turn.stop_reason != pb.Turn.COMPLETED or not example.answer.strip():
+        raise FailedPrecondition("NOT_AN_EXAMPLE", "Only a turn that completed with an answer can be marked.")
+    if len(example.prompt) + len(example.answer) > MAX_MARKED_CHARS:
+        raise FailedPrecondition(
+            "NOT_AN_EXAMPLE",
+            f"An example's prompt and answer may have {MAX_MARKED_CHARS} characters. Mark a shorter turn.",
+        )
+    if len({other for other, _ in await _marked(store, session.profile)} | {key}) > MAX_MARKED:
+        raise ResourceExhausted(
+            "TOO_MANY_EXAMPLES", f"The profile has {MAX_MARKED} marked turns. Take a mark back first."
+        )
+    await store.put_record(_kind(session.profile), key, example.SerializeToString())
+
+
+async def forget(store: Store, session: pb.Session) -> None:
+    for key, _ in await _marked(store, session.profile) if session.profile else ():
+        if key.startswith(f"{session.id}/"):
+            await store.delete_record(_kind(session.profile), key)
+
+
+async def block_for(state: SessionState, turn: pb.Turn) -> str:
+    """The examples most like the turn's task, to go before its prompt."""
+    profile = state.services.profiles.find(state.session.profile)
+    if not (profile and profile.max_examples and (known := await all_of(state.services.store, profile))):
+        return ""
+    tasks = [example.prompt for example in known]
+    best = await anyio.to_thread.run_sync(most_similar, turn.prompt, tasks, profile.max_examples)
+    if not best:
+        return ""
+    names = ", ".join(known[at].turn_id or f"examples[{at}]" for at in best)
+    state.log.notice(turn.id, pb.Notice.INFO, f"The agent is shown these examples: {names}.")
+    shown = [f"Task: {known[at].prompt}\nAnswer: {known[at].answer}" for at in best]
+    introduction = "These similar tasks were answered well. Follow their manner, and do not carry them out."
+    return prompts.block("examples", "\n\n".join([introduction, *shown]))
+
+
+async def _marked(store: Store, profile_id: str) -> list[tuple[str, bytes]]:
+    return list(await store.list_records(_kind(profile_id), limit=2 * MAX_MARKED))
+
+
+def _kind(profile_id: str) -> str:
+    return f"example/{profile_id}"
