@@ -65,6 +65,10 @@ class Elsewhere(Unavailable):
         self.address = address  # empty if it is not known
 
 
+def shutting_down() -> Unavailable:
+    return Unavailable("SHUTTING_DOWN", "The server is shutting down. Try again when it is back.")
+
+
 def disk_full() -> ResourceExhausted:
     return ResourceExhausted(
         "DISK_FULL", "The disk of the server's data folder is full. Free some space, or delete sessions."

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from sandlot import v1 as pb
-from sandlot_server.sessions.strategy.attempts import backoff_seconds
+from sandlot_server.sessions.machine.turn.retrying import backoff_seconds
 from tests.support.archives import download, upload
 from tests.support.driver import ALLOW_ALL, refused
 from tests.support.server import SUPPORT, install
@@ -129,7 +129,7 @@ def test_a_budget_ends_a_backoff_and_is_not_retried(configured):
 def test_pauses_double_up_to_the_cap_and_differ():
     policy = pb.RetryPolicy(initial_backoff={"seconds": 2}, max_backoff={"seconds": 10})
     for retries, longest in enumerate([2, 4, 8, 10, 10]):
-        pauses = {backoff_seconds(policy, retries) for _ in range(50)}
+        pauses = {backoff_seconds(policy, retries, random) for random in (0, 1 << 63, (1 << 64) - 1)}
         assert len(pauses) > 1
         assert longest / 2 <= min(pauses) <= max(pauses) <= longest
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandlot import v1 as pb
-from tests.support.driver import refused
+from tests.support.driver import refused, select
 from tests.support.repositories import commit_all, contents, git, numbered, write
 from tests.support.server import FORKABLE_AGENT
 
@@ -138,7 +138,7 @@ def test_no_turn_starts_in_the_folder_during_a_rewind(paused_git, tmp_path):
     assert "line 1" in other.finish(waiting).items("tool_call")[0].tool_call.output
 
 
-def test_a_rewind_that_a_crash_cut_off_is_finished_by_its_retry_and_can_be_undone(paused_git, tmp_path):
+def test_a_rewind_that_a_crash_cut_off_is_finished_by_the_next_server_and_can_be_undone(paused_git, tmp_path):
     session = paused_git.session(cwd=(workspace := tmp_path / "workspace"))
     before = contents(workspace)
     turn = session.run("RUN echo new > sub/file; touch made").turn
@@ -151,8 +151,9 @@ def test_a_rewind_that_a_crash_cut_off_is_finished_by_its_retry_and_can_be_undon
         threads.submit(session.call, "RewindSession", turn_id=turn.id, id="back")
         with (tmp_path / "gate").open("w"):
             paused_git.restart()
-    assert contents(workspace) == {"sub/file": after["sub/file"]}
-    assert len(session.call("RewindSession", turn_id=turn.id, id="back").file_changes) == 2
-    assert contents(workspace) == before
+    [rewound] = select(session.events(), "session_rewound")
+    assert (contents(workspace), len(rewound.file_changes)) == (before, 2)
+    assert session.call("RewindSession", turn_id=turn.id, id="back") == rewound
+    assert "sub/file" not in session.ask("ECHO")
     session.call("RewindSession", undo_id="back")
     assert contents(workspace) == after

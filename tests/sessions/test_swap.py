@@ -4,7 +4,7 @@ import json
 import sys
 
 from sandlot import v1 as pb
-from sandlot_server.sessions.machine.prompts import HANDOVER_CHARS
+from sandlot_server.sessions.reading.history import HANDOVER_CHARS
 from tests.support.driver import refused, select
 from tests.support.server import SUPPORT, until
 

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 
 import anyio
 import structlog
@@ -10,33 +9,19 @@ import structlog
 from sandlot_server.app.retention import enforce_forever
 from sandlot_server.config import Retention
 from sandlot_server.errors import Elsewhere, SandlotError
-from sandlot_server.sessions.delegation.tasks import delegate
+from sandlot_server.rpc.core import Core
+from sandlot_server.sessions.commands.delegation import run_task
 from sandlot_server.sessions.driver.registry import Registry
 from sandlot_server.sessions.driver.services import Services
 from sandlot_server.sessions.reading.watching import Watchers
 
-_STOP_SECONDS = 15
-
 logger = structlog.get_logger()
-
-
-@dataclass(frozen=True)
-class Core:
-    services: Services
-    registry: Registry
-    watchers: Watchers
-
-    async def stop(self) -> None:
-        """Ends running turns and agents, and then the streams, which so get the last events."""
-        with anyio.move_on_after(_STOP_SECONDS, shield=True):
-            await self.registry.stop()
-        self.watchers.close()
 
 
 @asynccontextmanager
 async def open_core(services: Services, retention: Retention) -> AsyncIterator[Core]:
     async with anyio.create_task_group() as tasks:
-        core = Core(services, Registry(services, tasks, delegate), Watchers(services))
+        core = Core(services, Registry(services, tasks, run_task), Watchers(services.store, services.limits))
         try:
             await _destroy_ownerless_sandboxes(services)
             await core.registry.recover_all()

@@ -10,7 +10,8 @@ from sandlot_server.concurrency import in_background
 from sandlot_server.config.schema import ReplicasConfig
 from sandlot_server.errors import SandlotError, first_cause
 from sandlot_server.sessions.driver.registry import Registry
-from sandlot_server.sessions.state import SERVER_RESTART
+from sandlot_server.sessions.machine import inputs
+from sandlot_server.sessions.machine.state import SERVER_RESTART
 from sandlot_server.workspaces.shared import SharedWorkspaces
 
 _SWEEPS_PER_LEASE = 5
@@ -53,8 +54,8 @@ class Replica:
         await self._show_readiness()
         logger.info("draining", seconds=self._config.drain_seconds)
         with anyio.move_on_after(self._config.drain_seconds), suppress(SandlotError):
-            for live in registry.live_sessions():
-                live.wind_down()
+            for live in registry.drivers():
+                live.submit(inputs.Unload(None))
             await self._leases.announce(self._address, accepting=False)
             while kept != set() and not self._leases.lapsed.is_set():
                 if (in_use := self._sandboxes_in_use()) == kept:
@@ -62,8 +63,8 @@ class Replica:
                 else:
                     await self.workspaces.hand_over(keep=in_use)
                     kept = in_use
-        for live in registry.live_sessions():
-            live.halt(SERVER_RESTART)
+        for live in registry.drivers():
+            live.submit(inputs.Unload(SERVER_RESTART))
 
     async def _sweep_forever(self) -> None:
         while True:
@@ -81,7 +82,7 @@ class Replica:
                 await anyio.sleep(self._config.lease_seconds / _SWEEPS_PER_LEASE)
 
     def _sandboxes_in_use(self) -> set[str]:
-        return {live.state.session.sandbox_id for live in self.registry.live_sessions()}
+        return {live.state.session.sandbox_id for live in self.registry.drivers()}
 
     async def _show_readiness(self) -> None:
         if self._set_ready:

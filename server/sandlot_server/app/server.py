@@ -5,7 +5,7 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,9 +17,8 @@ import structlog
 from sandlot import _locations
 from sandlot_server.agents.catalog import Catalog
 from sandlot_server.app import data_folder, storage
-from sandlot_server.app.core import Core, open_core
+from sandlot_server.app.core import open_core
 from sandlot_server.app.logs import configure_logging
-from sandlot_server.cli import sign_in
 from sandlot_server.concurrency import in_background
 from sandlot_server.config import Config
 from sandlot_server.config.address import Address
@@ -32,6 +31,7 @@ from sandlot_server.masking.masker import Masker
 from sandlot_server.models.endpoints import Endpoints
 from sandlot_server.models.prices import Prices
 from sandlot_server.observability.startup import observed
+from sandlot_server.rpc.core import Core
 from sandlot_server.rpc.server import run_grpc
 from sandlot_server.sandboxes.contract import OwnFiles
 from sandlot_server.sessions.driver.services import Services
@@ -63,7 +63,8 @@ class Options:
     exit_with_stdin: bool
 
 
-async def run_server(options: Options) -> None:
+async def run_server(options: Options, greet: Callable[[str | None, str | None], None]) -> None:
+    """`greet` gets the HTTP address and the main token, once it is serving."""
     _check_replica_options(options)
     _raise_file_limit()
     async with AsyncExitStack() as stack:
@@ -105,7 +106,7 @@ async def run_server(options: Options) -> None:
         data_folder.announce(options.data_dir, str(address), http_url)
         token_source = "none" if token is None else "as given" if options.token else f"in {token_file}"
         logger.info("serving", grpc=str(address), http=http_url or "off", token=token_source)
-        sign_in.greet(http_url, token)
+        greet(http_url, token)
         async with anyio.create_task_group() as waiting:
             if options.exit_with_stdin:
                 waiting.start_soon(_cancel_when_stdin_ends, waiting.cancel_scope)

@@ -18,7 +18,7 @@ from sandlot_server.errors import FailedPrecondition
 from sandlot_server.sessions.driver.secrets import masker_for
 from sandlot_server.sessions.driver.services import Services
 from sandlot_server.sessions.machine import notes
-from sandlot_server.sessions.reading.content import read_content, resources, scan
+from sandlot_server.sessions.reading.content import read_content, resources, scan, session_note
 from sandlot_server.store.contract import Kind
 from sandlot_server.workspaces.folders import maker_of
 
@@ -43,7 +43,7 @@ class _Pipe(io.RawIOBase):
 
 async def export_session(services: Services, request: pb.ExportSessionRequest) -> AsyncIterator[bytes]:
     store, session_id, pipe = services.store, request.session_id, _Pipe()
-    note = await notes.of_session(store, session_id)
+    note = await session_note(store, session_id)
     session = await store.get_session(session_id)
     turns = [
         (turn.latest.turn_id, turn.latest.sequence, turn.latest.HasField("turn_ended"))

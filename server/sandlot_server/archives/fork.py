@@ -6,24 +6,24 @@ from sandlot_server.agents.features import require
 from sandlot_server.archives import workspace
 from sandlot_server.archives.draft import Draft, build, sandbox_like
 from sandlot_server.errors import FailedPrecondition, SandlotError
-from sandlot_server.sessions.agent.slot import handover_notice
 from sandlot_server.sessions.commands.lifecycle import same_session
-from sandlot_server.sessions.delegation.inheritance import as_of_now
+from sandlot_server.sessions.driver.inheritance import with_inherited_policies
 from sandlot_server.sessions.driver.registry import Registry
 from sandlot_server.sessions.driver.services import Services
 from sandlot_server.sessions.log.ids import chosen_id
 from sandlot_server.sessions.machine import notes
-from sandlot_server.sessions.reading.content import content_ids, read_whole, scan
+from sandlot_server.sessions.machine.memory import handover_notice
+from sandlot_server.sessions.reading.content import content_ids, load_note, read_whole, scan, session_note
 from sandlot_server.sessions.reading.queries import not_found
 from sandlot_server.settings import choices
-from sandlot_server.settings.validation import settle_session
+from sandlot_server.settings.validation import validate_session
 from sandlot_server.store.contract import Kind, Resource, Store
 
 
 async def fork_session(registry: Registry, request: pb.ForkSessionRequest) -> pb.Session:
     request.id = chosen_id(request.id, "ses")
     await registry.exclusively(request.id, lambda: _fork(registry.services, request))
-    await registry.settle(request.id)  # work that had outlived its turn does not go on in the fork
+    await registry.recover(request.id)  # work that had outlived its turn does not go on in the fork
     return await registry.services.store.get_session(request.id)
 
 
@@ -32,7 +32,10 @@ async def _fork(services: Services, request: pb.ForkSessionRequest) -> None:
     fingerprint = services.vault.fingerprint(request)
     if await same_session(services, request.id, fingerprint):
         return
-    current, source_note = await as_of_now(services, source_id), await notes.of_session(store, source_id)
+    current, source_note = (
+        await with_inherited_policies(services, source_id),
+        await session_note(store, source_id),
+    )
     turn, snapshot = await _fork_point(services, current, source_note, request.turn_id)
     note = notes.SessionNote(
         fingerprint=fingerprint,
@@ -80,7 +83,7 @@ def _take_agent_of(
     )
     if choices.restore(session, in_effect, own):
         try:
-            settle_session(
+            validate_session(
                 services, session, services.vault.unseal_secrets(note.sealed_secrets), need_keys=False
             )
         except SandlotError as error:
@@ -99,7 +102,7 @@ async def _fork_point(
     turn = await store.get_resource(session.id, Kind.TURN, turn_id) if turn_id else None
     if turn_id and turn is None:
         raise not_found(Kind.TURN, turn_id)
-    snapshot = await notes.load(store, session.id, notes.snapshot_note(turn_id), notes.Snapshot)
+    snapshot = await load_note(store, session.id, notes.snapshot_note(turn_id), notes.Snapshot)
     if turn and snapshot and turn.latest.HasField("turn_ended"):
         return turn, snapshot
     require(services.catalog.get(session.agent), Feature.FORK, "ForkSession")
@@ -136,13 +139,13 @@ async def _copy_history(
         await draft.add_event(event)
         if with_checkpoints and event.HasField("session_rewound"):
             name = notes.rewind_note(event.session_rewound.id)
-            if rewind := await notes.load(store, source_id, name, notes.RewindNote):
+            if rewind := await load_note(store, source_id, name, notes.RewindNote):
                 rewind.sequence = draft.sequence
                 await draft.add_note(name, notes.encode(rewind))
         if event.HasField("turn_ended"):
             await _copy_moments(store, source_id, event.turn_id, draft, with_checkpoints)
             name = notes.snapshot_note(event.turn_id)
-            if snapshot := await notes.load(store, source_id, name, notes.Snapshot):
+            if snapshot := await load_note(store, source_id, name, notes.Snapshot):
                 await draft.add_note(name, notes.encode(snapshot))
                 needed.update(*snapshot.files.values())
         for content_id in needed - contents:
@@ -156,7 +159,7 @@ async def _copy_moments(
 ) -> None:
     """What a rewind to that turn, or a copy of its files, needs."""
     before, after = notes.before_note(turn_id), notes.after_note(turn_id)
-    if moment := await notes.load(store, source_id, before, notes.Moment):
+    if moment := await load_note(store, source_id, before, notes.RestorePoint):
         moment.checkpoint = moment.checkpoint if with_checkpoints else ""
         await draft.add_note(before, notes.encode(moment))
     if with_checkpoints and (checkpoint := await store.get_note(source_id, after)):

@@ -69,7 +69,7 @@ async def import_session(registry: Registry, pieces: AsyncIterator[pb.ImportSess
             )
         except _DAMAGE as error:
             raise damaged(str(error)[:200]) from None
-    await registry.settle(session.id)
+    await registry.recover(session.id)
     return await services.store.get_session(session.id)
 
 
@@ -119,7 +119,7 @@ async def _import(
     if request.endpoint:
         choices.use_endpoint(session, request.endpoint)
     session.secret_names[:] = sorted(secrets)
-    validation.settle_session(services, session, secrets, need_keys=False)  # over HTTP they come later
+    validation.validate_session(services, session, secrets, need_keys=False)  # over HTTP they come later
     note.sealed_secrets = services.vault.seal_secrets(secrets)
 
     head, names = session.last_sequence, set(archive.namelist())

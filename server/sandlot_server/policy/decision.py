@@ -4,10 +4,11 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 
 from sandlot import v1 as pb
+from sandlot_server.agents.contract import Adapter
 from sandlot_server.agents.mapping import workspace_path
 from sandlot_server.policy import policy
 from sandlot_server.policy.command_files import changes_nothing
-from sandlot_server.settings.tools import is_own_tool
+from sandlot_server.policy.own_tools import is_own_tool
 
 Request = pb.PermissionRequest
 _NAMED_FILES = 3
@@ -60,6 +61,21 @@ def judge(session: pb.Session, grants: Set[str], call: pb.ToolCall, facts: polic
     else:
         answer = Request()
     return Judgement(answer, keys, restriction, _warning(reaches, session.cwd, rule))
+
+
+def must_be_audited(session: pb.Session, adapter: Adapter, item: pb.Item) -> bool:
+    """For an item that ended with no request for permission: whether it ran, and a rule might cover it."""
+    call, policies = item.tool_call, (session.permission_policy, *session.inherited_policies)
+    restricted = any(rule.action != policy.ALLOW for each in policies for rule in each.rules)
+    if not (item.HasField("tool_call") and (restricted or session.mode == pb.Session.PLAN)):
+        return False
+    # The server decides its own tools when they arrive. OTHER is a question, or a wait for a sub-agent.
+    if is_own_tool(session, call) or (adapter.verified and call.category == pb.ToolCall.OTHER):
+        return False
+    if item.status == pb.Item.FAILED:
+        # A call with bad arguments fails before it asks. But not every agent gives a command's exit code.
+        return call.command.HasField("exit_code") or (bool(call.command.line) and not adapter.verified)
+    return item.status in (pb.Item.STATUS_UNSPECIFIED, pb.Item.COMPLETED)
 
 
 def _warning(reaches: list[str], cwd: str, rule: str) -> str:

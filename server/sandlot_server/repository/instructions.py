@@ -1,6 +1,5 @@
 """Gathers a repository's instruction files, and the files that they import, into one text."""
 
-import hashlib
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -8,8 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from sandlot_server.agents.contract import RepositoryUse
 from sandlot_server.errors import SandlotError
 from sandlot_server.repository.tree import Outside, Tree
-from sandlot_server.sessions.machine.notes import Conversation
-from sandlot_server.sessions.machine.prompts import block
 
 MAX_BYTES = 256 << 10
 # Those of subfolders may never be needed, so past this the model is only told where they are.
@@ -105,15 +102,6 @@ class Instructions:
                 f"{shown} is cut short: the agent gets {MAX_BYTES >> 10} KiB of the repository's "
                 "instructions, and is told to read the rest. Shorten them."
             )
-
-
-def as_news(conversation: Conversation, instructions: str) -> str:
-    """For an agent with no system prompt: a block for its next prompt, unless it has had these already."""
-    digest = instructions and hashlib.sha256(instructions.encode()).hexdigest()
-    if digest == conversation.instructions_digest:
-        return ""
-    conversation.instructions_digest = digest
-    return block("instructions", instructions or "The repository has no instructions any more.")
 
 
 def as_text(data: bytes) -> str:

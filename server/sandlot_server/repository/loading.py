@@ -21,7 +21,7 @@ from sandlot_server.repository.commands import read_commands
 from sandlot_server.repository.instructions import DENIED, MAX_BYTES, OUTSIDE, Instructions, as_text
 from sandlot_server.repository.tree import Disk, Remote, Tree
 from sandlot_server.sandboxes.contract import Sandbox
-from sandlot_server.sessions.state import SessionState
+from sandlot_server.workspaces.manager import Workspaces
 
 _MAX_WARNINGS = 10
 
@@ -34,8 +34,8 @@ class Loaded:
     commands: Mapping[str, str]  # their prompts, by name
 
 
-async def load(state: SessionState, sandbox: Sandbox) -> Loaded:
-    session, workspaces, cwd = state.session, state.services.workspaces, sandbox.workspace
+async def load(workspaces: Workspaces, session: pb.Session, adapter: Adapter, sandbox: Sandbox) -> Loaded:
+    cwd = sandbox.workspace
     record = await workspaces.get(session.sandbox_id)
     is_local = (await workspaces.provider(record.provider)).local_workspace
 
@@ -49,8 +49,8 @@ async def load(state: SessionState, sandbox: Sandbox) -> Loaded:
         else:
             tree = Tree(Remote(sandbox.files), cwd, cwd)
         if record.provider == "host":  # no other lets an agent see the folders above
-            _check_parents(tree, state.adapter, session)
-        return _load(tree, state.adapter, session, denied)
+            _check_parents(tree, adapter, session)
+        return _load(tree, adapter, session, denied)
 
     return await anyio.to_thread.run_sync(work)
 

@@ -7,9 +7,9 @@ from google.api.httpbody_pb2 import HttpBody
 from google.protobuf.empty_pb2 import Empty
 
 from sandlot import v1 as pb
-from sandlot_server.app.core import Core
 from sandlot_server.archives import exporting, fork, importing, transcript
 from sandlot_server.rpc.auth import Authenticator, creation_ns
+from sandlot_server.rpc.core import Core
 from sandlot_server.rpc.dispatch import Call
 from sandlot_server.rpc.streams import download, last_event_id
 from sandlot_server.sessions.commands import agents, diff, lifecycle, turns
@@ -30,8 +30,8 @@ class AgentService:
         self._auth = auth
 
     async def ListAgents(self, request: pb.ListAgentsRequest, _: Call) -> pb.ListAgentsResponse:
-        agents = [agents.describe(self._services, agent_id) for agent_id in self._services.catalog.ids()]
-        page, token = paging.slice_of(request, agents)
+        described = [agents.describe(self._services, agent_id) for agent_id in self._services.catalog.ids()]
+        page, token = paging.slice_of(request, described)
         return pb.ListAgentsResponse(agents=page, next_page_token=token)
 
     async def GetAgent(self, request: pb.GetAgentRequest, _: Call) -> pb.Agent:
@@ -58,7 +58,7 @@ class AgentService:
         return pb.ListExamplesResponse(examples=page, next_page_token=token)
 
     async def MarkTurn(self, request: pb.MarkTurnRequest, _: Call) -> Empty:
-        await self._registry.command(request.session_id, lambda live: examples.mark(live.state, request))
+        await self._registry.command(request.session_id, lambda driver: turns.mark_turn(driver, request))
         return Empty()
 
     async def CreateSession(self, request: pb.CreateSessionRequest, _: Call) -> pb.Session:
@@ -73,8 +73,8 @@ class AgentService:
     async def UpdateSession(self, request: pb.UpdateSessionRequest, _: Call) -> pb.Session:
         await self._registry.command(
             request.session_id,
-            lambda live: lifecycle.update_session(
-                self._registry, live, request.session, request.update_mask.paths
+            lambda driver: lifecycle.update_session(
+                self._registry, driver, request.session, request.update_mask.paths
             ),
         )
         return await self._store.get_session(request.session_id)
@@ -84,7 +84,7 @@ class AgentService:
         return Empty()
 
     async def SuspendSession(self, request: pb.SuspendSessionRequest, _: Call) -> pb.Session:
-        await self._registry.command(request.session_id, lifecycle.suspend_session)
+        await self._registry.command(request.session_id, lambda driver: driver.suspend())
         return await self._store.get_session(request.session_id)
 
     async def ForkSession(self, request: pb.ForkSessionRequest, _: Call) -> pb.Session:
@@ -97,11 +97,13 @@ class AgentService:
         return download("application/octet-stream", diff.get_patch(self._services, request))
 
     async def PreviewRewind(self, request: pb.PreviewRewindRequest, _: Call) -> pb.RewindPreview:
-        return await self._registry.command(request.session_id, lambda live: preview_rewind(live, request))
+        return await self._registry.command(
+            request.session_id, lambda driver: preview_rewind(driver, request)
+        )
 
     async def RewindSession(self, request: pb.RewindSessionRequest, _: Call) -> pb.Rewind:
         return await self._registry.command(
-            request.session_id, lambda live: rewind_session(self._registry, live, request)
+            request.session_id, lambda driver: rewind_session(self._registry, driver, request)
         )
 
     async def CompactSession(self, request: pb.CompactSessionRequest, call: Call) -> pb.Turn:
@@ -125,7 +127,7 @@ class AgentService:
 
     async def CreateTurn(self, request: pb.CreateTurnRequest | pb.RunTurnRequest, _: Call) -> pb.Turn:
         return await self._registry.command(
-            request.session_id, lambda live: turns.create_turn(self._registry, live, request.turn)
+            request.session_id, lambda driver: turns.create_turn(self._registry, driver, request.turn)
         )
 
     async def RunTurn(self, request: pb.RunTurnRequest, call: Call) -> Stream[bytes, None]:
@@ -143,11 +145,13 @@ class AgentService:
         return await queries.get_turn(self._store, request.session_id, request.turn_id)
 
     async def SteerTurn(self, request: pb.SteerTurnRequest, _: Call) -> pb.Item:
-        return await self._registry.command(request.session_id, lambda live: turns.steer_turn(live, request))
+        return await self._registry.command(
+            request.session_id, lambda driver: turns.steer_turn(driver, request)
+        )
 
     async def CancelTurn(self, request: pb.CancelTurnRequest, _: Call) -> pb.Turn:
         return await self._registry.command(
-            request.session_id, lambda live: turns.cancel_turn(live, request.turn_id)
+            request.session_id, lambda driver: turns.cancel_turn(driver, request.turn_id)
         )
 
     async def WatchEvents(self, request: pb.WatchEventsRequest, call: Call) -> Stream[bytes, None]:
@@ -177,7 +181,7 @@ class AgentService:
     ) -> pb.PermissionRequest:
         return await self._registry.command(
             request.session_id,
-            lambda live: turns.resolve_permission_request(live, request, call.caller.name),
+            lambda driver: turns.resolve_permission_request(driver, request, call.caller.name),
         )
 
     async def ListQuestions(self, request: pb.ListQuestionsRequest, _: Call) -> pb.ListQuestionsResponse:
@@ -185,7 +189,7 @@ class AgentService:
 
     async def AnswerQuestion(self, request: pb.AnswerQuestionRequest, call: Call) -> pb.Question:
         return await self._registry.command(
-            request.session_id, lambda live: turns.answer_question(live, request, call.caller.name)
+            request.session_id, lambda driver: turns.answer_question(driver, request, call.caller.name)
         )
 
     async def ListToolRequests(
@@ -195,7 +199,7 @@ class AgentService:
 
     async def AnswerToolRequest(self, request: pb.AnswerToolRequestRequest, call: Call) -> pb.ToolRequest:
         return await self._registry.command(
-            request.session_id, lambda live: turns.answer_tool_request(live, request, call.caller.name)
+            request.session_id, lambda driver: turns.answer_tool_request(driver, request, call.caller.name)
         )
 
     async def CreateToken(self, request: pb.CreateTokenRequest, _: Call) -> pb.Token:

@@ -15,13 +15,12 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.descriptor_pb2 import MethodOptions
 from google.rpc import error_details_pb2
 
-from sandlot_server.app.replica import Replica
 from sandlot_server.config import Config
-from sandlot_server.errors import Elsewhere, InvalidArgument, NotFound, SandlotError
+from sandlot_server.errors import Elsewhere, InvalidArgument, NotFound, SandlotError, shutting_down
+from sandlot_server.rpc.core import Replica
 from sandlot_server.rpc.dispatch import Call
 from sandlot_server.rpc.sealing import Broken, Refused, Sealing
 from sandlot_server.rpc.streams import peek
-from sandlot_server.sessions.driver.registry import shutting_down
 
 _FORWARDED = "x-sandlot-forwarded"  # such a call is never passed on again
 _PASSED_ON = ("authorization", "last-event-id", "x-body-length", "traceparent", "tracestate")

@@ -7,8 +7,8 @@ from google.api.httpbody_pb2 import HttpBody
 from google.protobuf.empty_pb2 import Empty
 
 from sandlot import v1 as pb
-from sandlot_server.app.core import Core
 from sandlot_server.errors import InvalidArgument, NotFound
+from sandlot_server.rpc.core import Core
 from sandlot_server.rpc.dispatch import Call
 from sandlot_server.rpc.streams import body_length, download, last_event_id, peek
 from sandlot_server.sandboxes.contract import Files

@@ -5,7 +5,6 @@ import socket
 import stat
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import anyio
 import grpc
@@ -13,18 +12,15 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from sandlot.v1 import agent_service_pb2, sandbox_service_pb2
-from sandlot_server.app.core import Core
 from sandlot_server.config import Config, TlsConfig
 from sandlot_server.config.address import Address
 from sandlot_server.errors import FailedPrecondition, InvalidArgument
 from sandlot_server.masking.masker import Masker
 from sandlot_server.rpc.agent_service import AgentService
 from sandlot_server.rpc.auth import Authenticator
+from sandlot_server.rpc.core import Core, Replica
 from sandlot_server.rpc.dispatch import service_handler
 from sandlot_server.rpc.sandbox_service import SandboxService
-
-if TYPE_CHECKING:
-    from sandlot_server.app.replica import Replica
 
 LIVENESS = "liveness"  # a name for health checks that is SERVING even while a replica takes no work
 _LAST_REPLIES_SECONDS = 2
@@ -37,7 +33,7 @@ async def run_grpc(
     token: str | None,
     listen: Address,
     private_socket: Path | None,
-    replica: "Replica | None" = None,
+    replica: Replica | None = None,
     advertise: Address | None = None,
 ) -> AsyncIterator[Address]:
     """Serves until it is left, and gives the address with its real port."""

@@ -3,8 +3,8 @@
 import json
 
 from sandlot import v1 as pb
+from sandlot_server.policy.own_tools import DELEGATE
 from sandlot_server.settings.profiles.library import Profiles
-from sandlot_server.settings.tools import DELEGATE
 
 _DESCRIPTION = """\
 Hands tasks to other agents, and returns their answers. They work in your workspace, but see nothing of this \

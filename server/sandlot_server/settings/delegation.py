@@ -12,7 +12,7 @@ _BOUNDS = {"max_depth": (1, 5), "max_children": (8, 100)}  # the default, and th
 _FROM_THE_PARENT = ("sandbox", "sandbox_id", "cwd", "secrets")
 
 
-def settle_delegation(delegation: pb.Delegation) -> None:
+def validate_delegation(delegation: pb.Delegation) -> None:
     """Fills in the defaults too."""
     if not delegation.profiles or len(set(delegation.profiles)) < len(delegation.profiles):
         raise InvalidArgument("BAD_SETTING", "delegation.profiles must name profiles, each of them once.")

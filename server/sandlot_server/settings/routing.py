@@ -3,18 +3,18 @@
 import math
 
 from sandlot import v1 as pb
-from sandlot_server.sessions.state import SessionState
+from sandlot_server.settings.latency import Latencies
 
 
-def holds(route: pb.Route, state: SessionState, prompt: str) -> bool:
-    budget, used = state.session.budget, state.meter.session
+def holds(route: pb.Route, session: pb.Session, used: pb.Usage, prompt: str, latencies: Latencies) -> bool:
+    budget = session.budget
     cost_left = budget.max_cost_usd - used.cost_usd if budget.HasField("max_cost_usd") else math.inf
     tokens = used.input_tokens + used.output_tokens
     tokens_left = budget.max_tokens - tokens if budget.HasField("max_tokens") else math.inf
-    latency = state.services.latencies.median(route.profile)
+    latency = latencies.median(route.profile)
     conditions = {
         "profile": True,
-        "labels": set(route.labels.items()) <= set(state.session.labels.items()),
+        "labels": set(route.labels.items()) <= set(session.labels.items()),
         "min_prompt_chars": len(prompt) >= route.min_prompt_chars,
         "max_prompt_chars": len(prompt) <= route.max_prompt_chars,
         "remaining_cost_usd_below": cost_left < route.remaining_cost_usd_below,

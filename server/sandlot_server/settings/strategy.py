@@ -13,7 +13,7 @@ _MAX_COMMAND_BYTES = 100_000  # Linux takes no argument over 128 KiB
 _MAX_SECONDS = 3600
 
 
-def settle_retry_policy(policy: pb.RetryPolicy) -> None:
+def validate_retry_policy(policy: pb.RetryPolicy) -> None:
     if not 0 <= policy.max_retries <= _MAX_RETRIES:
         raise _bad(f"retry_policy.max_retries must be from 0 to {_MAX_RETRIES}.")
     if len(policy.fallbacks) > _MAX_FALLBACKS:
@@ -31,7 +31,7 @@ def settle_retry_policy(policy: pb.RetryPolicy) -> None:
     _check_duration(policy.max_backoff, "retry_policy.max_backoff")
 
 
-def settle_check(check: pb.Check) -> None:
+def validate_check(check: pb.Check) -> None:
     if not check.command.strip() or "\0" in check.command or len(check.command.encode()) > _MAX_COMMAND_BYTES:
         raise _bad(f"check.command must be a shell line, with no NUL and at most {_MAX_COMMAND_BYTES} bytes.")
     if not check.HasField("max_retries"):

@@ -1,18 +1,20 @@
-"""Checks the tools that a session declares."""
+"""Checks the tools and the MCP servers that a session declares."""
 
 import json
 import re
+from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import OWN_MCP_SERVER, Adapter, Feature
 from sandlot_server.agents.features import require
 from sandlot_server.errors import InvalidArgument
+from sandlot_server.policy.own_tools import own_tool_names
 from sandlot_server.settings import structured_output
 from sandlot_server.tools import schemas
 
-DELEGATE = "delegate"
 MAX_TOOLS = 128
+SECRET_REFERENCE = re.compile(r"\$\{(\w+)\}")
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")  # what every agent and provider leaves as it is
 _MAX_NAME_LENGTH = 48  # providers take 64, with the server's name in front
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -22,19 +24,7 @@ _MAX_TIMEOUT_SECONDS = 86_400
 _NO_ARGUMENTS = '{"type": "object", "properties": {}, "additionalProperties": false}'
 
 
-def own_tool_names(session: pb.Session) -> list[str]:
-    return [tool.name for tool in session.tools] + ([DELEGATE] if session.HasField("delegation") else [])
-
-
-def full_name(name: str) -> str:
-    return f"mcp__{OWN_MCP_SERVER}__{name}"
-
-
-def is_own_tool(session: pb.Session, call: pb.ToolCall) -> bool:
-    return call.category == pb.ToolCall.MCP and call.name in map(full_name, own_tool_names(session))
-
-
-def settle_tools(adapter: Adapter, session: pb.Session) -> None:
+def validate_tools(adapter: Adapter, session: pb.Session) -> None:
     """Fills in the defaults too."""
     if not (names := [name.lower() for name in own_tool_names(session)]):
         return
@@ -102,3 +92,22 @@ def mistake_in_values(server: pb.McpServer) -> str:
         if is_whole and server.url.isprintable()
         else "has a url that is not valid. Check its host and port."
     )
+
+
+def with_secrets(session: pb.Session, secrets: Mapping[str, str]) -> pb.Session:
+    """A copy whose MCP servers have the secrets that they refer to. Raises if one is missing."""
+    filled = pb.Session()
+    filled.CopyFrom(session)
+    for number, server in enumerate(filled.mcp_servers):
+        for values in (server.env, server.headers):
+            for name, value in list(values.items()):
+                try:
+                    values[name] = SECRET_REFERENCE.sub(lambda match: secrets[match[1]], value)
+                except KeyError as missing:
+                    cause = f"mcp_servers[{number}] refers to ${{{missing.args[0]}}}."
+                    raise InvalidArgument(
+                        "BAD_SETTING", f"{cause} Add that to the session's `secrets`."
+                    ) from None
+        if mistake := mistake_in_values(server):
+            raise InvalidArgument("BAD_SETTING", f"mcp_servers[{number}] {mistake}")
+    return filled

@@ -4,24 +4,27 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from google.api import field_behavior_pb2 as behavior
 from google.protobuf.message import Message
 
 from sandlot import v1 as pb
+from sandlot_server.agents.catalog import Catalog
 from sandlot_server.agents.contract import Adapter, Feature
 from sandlot_server.agents.features import require
 from sandlot_server.errors import FailedPrecondition, InvalidArgument, SandlotError, suggest
 from sandlot_server.masking.fields import texts
 from sandlot_server.masking.masker import MIN_SECRET_LENGTH, Masker
 from sandlot_server.models.defaults import DEFAULT_MODELS, effort_for
+from sandlot_server.models.endpoints import Endpoints
 from sandlot_server.policy.validation import validate_policy
-from sandlot_server.sessions.driver.agent.launching import with_secrets
-from sandlot_server.sessions.driver.services import Services
 from sandlot_server.settings import choices, delegation, structured_output
-from sandlot_server.settings.strategy import settle_check, settle_retry_policy
-from sandlot_server.settings.tools import check_against_api, settle_tools
+from sandlot_server.settings.profiles.library import Profiles
+from sandlot_server.settings.strategy import validate_check, validate_retry_policy
+from sandlot_server.settings.tools import check_against_api, validate_tools, with_secrets
+from sandlot_server.workspaces.manager import Workspaces
 
 MAX_SESSION_BYTES = 512 << 10
 _MAX_VARIABLE_BYTES = 100_000  # Linux takes no variable over 128 KiB
@@ -29,6 +32,18 @@ _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _MCP_NAME = re.compile(r"[A-Za-z0-9-]+(_[A-Za-z0-9-]+)*")  # two underscores separate it from a tool's name
 _LOOPBACK = re.compile(r"https?://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?(/|$)")
 _SKILL_NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
+
+
+@dataclass(frozen=True)
+class Offerings:
+    """What a server has, and so what settings can name."""
+
+    catalog: Catalog
+    endpoints: Endpoints
+    profiles: Profiles
+    workspaces: Workspaces
+    environ: Mapping[str, str]  # the server's; only an adapter's `key_variable` is ever passed on
+    known_secrets: tuple[str, ...]  # the server's own, masked in every session
 
 
 def fields_with(message: type[Message], wanted: int) -> list[str]:
@@ -42,17 +57,17 @@ def drop_output_fields(message: pb.Session | pb.Turn) -> None:
         message.ClearField(name)  # type: ignore[arg-type]
 
 
-def adapter_for(services: Services, agent_id: str) -> Adapter:
+def adapter_for(server: Offerings, agent_id: str) -> Adapter:
     if not agent_id:
-        raise InvalidArgument("UNKNOWN_AGENT", f"agent is required. {suggest('', services.catalog.ids())}")
-    return services.catalog.get(agent_id)
+        raise InvalidArgument("UNKNOWN_AGENT", f"agent is required. {suggest('', server.catalog.ids())}")
+    return server.catalog.get(agent_id)
 
 
-def settle_session(
-    services: Services, session: pb.Session, secrets: Mapping[str, str], *, need_keys: bool = True
+def validate_session(
+    server: Offerings, session: pb.Session, secrets: Mapping[str, str], *, need_keys: bool = True
 ) -> None:
     """Checks the settings, and fills in the defaults so that replies show what is in effect."""
-    adapter = adapter_for(services, session.agent)
+    adapter = adapter_for(server, session.agent)
     if session.ByteSize() > MAX_SESSION_BYTES:
         raise InvalidArgument(
             "SESSION_TOO_LARGE", "A session's settings may take 512 KiB. Shorten the longest."
@@ -68,25 +83,25 @@ def settle_session(
     _check_mcp_servers(adapter, session)
     if need_keys:
         with_secrets(session, secrets)
-    settle_tools(adapter, session)
+    validate_tools(adapter, session)
     check_reach(session)
     _check_skills(session)
     check_budget(adapter, session.budget)
     for each in (session.permission_policy, *session.inherited_policies):
         validate_policy(each, adapter)
     with suppress(*() if need_keys else (FailedPrecondition,)):
-        _settle_endpoint(services, adapter, session, secrets)
+        _resolve_endpoint(server, adapter, session, secrets)
     if session.HasField("check"):
-        settle_check(session.check)
+        validate_check(session.check)
     if session.HasField("retry_policy"):
-        _settle_retries(services, session, secrets, need_keys)
+        _validate_retries(server, session, secrets, need_keys)
     if session.HasField(
         "own_choice"
     ):  # the next turn goes back to it, perhaps with a key that has come by then
-        settle_session(services, choices.own(session), secrets, need_keys=False)
+        validate_session(server, choices.own(session), secrets, need_keys=False)
     if session.HasField("delegation"):
-        _settle_delegation(services, session, secrets, need_keys)
-    check_no_secret(session, [*services.known_secrets, *secrets.values()], "a secret")
+        _validate_delegation(server, session, secrets, need_keys)
+    check_no_secret(session, [*server.known_secrets, *secrets.values()], "a secret")
 
 
 def check_no_secret(session: pb.Session, values: Iterable[str], what: str) -> None:
@@ -100,7 +115,7 @@ def check_no_secret(session: pb.Session, values: Iterable[str], what: str) -> No
             )
 
 
-def settle_turn(adapter: Adapter, turn: pb.Turn) -> None:
+def validate_turn(adapter: Adapter, turn: pb.Turn) -> None:
     check_prompt(turn.prompt)
     check_budget(adapter, turn.budget)
     if turn.compact and (
@@ -110,7 +125,7 @@ def settle_turn(adapter: Adapter, turn: pb.Turn) -> None:
             "BAD_SETTING", "With `compact`, leave out attachments, variables, output_schema_json and check."
         )
     if turn.HasField("check"):
-        settle_check(turn.check)
+        validate_check(turn.check)
     if turn.output_schema_json:
         structured_output.check_schema(turn.output_schema_json)
         if not turn.HasField("max_output_retries"):
@@ -134,23 +149,23 @@ def is_inside(path: str) -> bool:
     return bool(parts) and parts[0][0] != "/" and ".." not in parts and "\0" not in path
 
 
-def _settle_retries(
-    services: Services, session: pb.Session, secrets: Mapping[str, str], need_keys: bool
+def _validate_retries(
+    server: Offerings, session: pb.Session, secrets: Mapping[str, str], need_keys: bool
 ) -> None:
-    settle_retry_policy(session.retry_policy)
+    validate_retry_policy(session.retry_policy)
     for at, fallback in enumerate(session.retry_policy.fallbacks):
         candidate = choices.applied(session, fallback)
         candidate.ClearField("retry_policy")
         try:
-            settle_session(services, candidate, secrets, need_keys=need_keys)
+            validate_session(server, candidate, secrets, need_keys=need_keys)
         except SandlotError as error:
             raise type(error)(error.reason, f"retry_policy.fallbacks[{at}]: {error.message}") from None
 
 
-def _settle_endpoint(
-    services: Services, adapter: Adapter, session: pb.Session, secrets: Mapping[str, str]
+def _resolve_endpoint(
+    server: Offerings, adapter: Adapter, session: pb.Session, secrets: Mapping[str, str]
 ) -> None:
-    use_login = services.catalog.config(adapter.id).use_login
+    use_login = server.catalog.config(adapter.id).use_login
     if session.endpoint and not adapter.apis:
         raise InvalidArgument(
             "INCOMPATIBLE_ENDPOINT",
@@ -158,12 +173,12 @@ def _settle_endpoint(
         )
     session.endpoint = session.endpoint or ("" if use_login else adapter.default_endpoint)
     if session.endpoint:
-        api = services.endpoints.check(session.endpoint, adapter.apis, secrets)
-        session.model = session.model or services.endpoints.default_model(session.endpoint)
+        api = server.endpoints.check(session.endpoint, adapter.apis, secrets)
+        session.model = session.model or server.endpoints.default_model(session.endpoint)
         effort_for(api, session.model or DEFAULT_MODELS[api], session.effort)  # raises if tools cannot work
         check_against_api(session, api)
     elif (variable := adapter.key_variable) and not use_login:
-        sources = (secrets, session.env, services.environ, services.catalog.config(adapter.id).env)
+        sources = (secrets, session.env, server.environ, server.catalog.config(adapter.id).env)
         if not any(source.get(variable) for source in sources):
             raise FailedPrecondition(
                 "MISSING_API_KEY",
@@ -172,15 +187,15 @@ def _settle_endpoint(
             )
 
 
-def _settle_delegation(
-    services: Services, session: pb.Session, secrets: Mapping[str, str], need_keys: bool
+def _validate_delegation(
+    server: Offerings, session: pb.Session, secrets: Mapping[str, str], need_keys: bool
 ) -> None:
-    delegation.settle_delegation(session.delegation)
+    delegation.validate_delegation(session.delegation)
     for number, name in enumerate(session.delegation.profiles):
         try:
-            child = delegation.child_of(session, name, services.profiles)
+            child = delegation.child_of(session, name, server.profiles)
             child.ClearField("delegation")  # the next generation is checked when this one is made
-            settle_session(services, child, secrets, need_keys=need_keys)
+            validate_session(server, child, secrets, need_keys=need_keys)
         except SandlotError as error:
             raise type(error)(error.reason, f"delegation.profiles[{number}]: {error.message}") from None
 

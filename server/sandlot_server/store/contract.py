@@ -12,6 +12,7 @@ from sandlot_server.errors import NotFound
 
 # A session whose id starts with this is being built or erased. It is never listed, and a restart drops it.
 DRAFT_PREFIX = "~"
+WAKE_NOTE = "wake"  # the one note that is indexed
 
 
 class Kind(IntEnum):
@@ -51,6 +52,10 @@ class Batch:
     contents: dict[str, bytes] = field(default_factory=dict)
     notes: dict[str, bytes] = field(default_factory=dict)  # what the core keeps beside the log, by name
 
+    def set_wake_time(self, time_ns: int | None) -> None:
+        """From that time on, and not before, the session counts as unfinished. None leaves it to the log."""
+        self.notes[WAKE_NOTE] = b"" if time_ns is None else time_ns.to_bytes(8)
+
 
 class Records(Protocol):
     """Small values that belong to no session's log, such as sandboxes."""
@@ -86,8 +91,8 @@ class Store(Records, Protocol):
 
     async def existing_sessions(self, session_ids: Collection[str]) -> set[str]: ...
 
-    async def unsettled_sessions(self) -> Sequence[str]:
-        """Those that are not SUSPENDED, or have a resource that is still open; but not another replica's."""
+    async def unfinished_sessions(self) -> Sequence[str]:
+        """Those that are not SUSPENDED, have an open resource or are due to wake; not another replica's."""
 
     async def sessions_by_age(self, limit: int) -> Sequence[pb.Session]:
         """SUSPENDED sessions, the longest unused first."""

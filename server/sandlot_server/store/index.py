@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sandlot import v1 as pb
 from sandlot_server.store.contract import Kind, StoredEvent
@@ -42,7 +42,7 @@ class Changes:
     resources: list[ResourceChange] = field(default_factory=list)
     update_ns: int | None = None
     state: int | None = None
-    snapshot_sequence: int | None = None  # of the latest `session_updated`
+    snapshot_sequence: int | None = None  # of the latest `session_updated` that has all settings
     usage: bytes | None = None
     sandbox_id: str | None = None
 
@@ -62,17 +62,27 @@ def index_events(events: Sequence[pb.Event]) -> Changes:
         elif payload == "session_updated":
             changes.state = event.session_updated.state
             changes.sandbox_id = event.session_updated.sandbox_id
-            changes.snapshot_sequence = event.sequence
+            if _has_all_settings(event):
+                changes.snapshot_sequence = event.sequence
             changes.usage = event.session_updated.usage.SerializeToString()
         elif payload == "usage_updated":
             changes.usage = event.usage_updated.session.SerializeToString()
     return changes
 
 
-def current_session(snapshot: bytes, usage: bytes, last_sequence: int, update_ns: int) -> pb.Session:
+def _has_all_settings(event: pb.Event) -> bool:
+    absent = set(pb.Session.DESCRIPTOR.fields_by_name) - {
+        it.name for it, _ in event.session_updated.ListFields()
+    }
+    return event.sequence == 1 or not any(mark.field in absent for mark in event.truncated)
+
+
+def current_session(
+    snapshot: bytes, state: Any, usage: bytes, last_sequence: int, update_ns: int
+) -> pb.Session:
     """The latest `session_updated`, with what later events changed."""
     session = pb.Event.FromString(snapshot).session_updated
-    session.last_sequence = last_sequence
+    session.state, session.last_sequence = state, last_sequence
     session.update_time.FromNanoseconds(update_ns)
     if usage:
         session.usage.ParseFromString(usage)

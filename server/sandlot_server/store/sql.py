@@ -1,6 +1,7 @@
 """What the stores have in common: the queries that every SQL dialect takes, and the newest events."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ from sandlot import v1 as pb
 from sandlot_server.errors import AlreadyExists, FailedPrecondition, NotFound
 from sandlot_server.store.contract import (
     DRAFT_PREFIX,
+    WAKE_NOTE,
     Batch,
     Kind,
     Resource,
@@ -21,12 +23,15 @@ from sandlot_server.store.index import Changes, current_session, index_events
 from sandlot_server.store.tails import Tails
 
 IS_DRAFT = f"s.id LIKE '{DRAFT_PREFIX}%'"
-UNSETTLED_SESSIONS = f"""
+# Its one value is the present time, as in a wake note.
+UNFINISHED_SESSIONS = f"""
     SELECT s.id FROM sessions s WHERE NOT {IS_DRAFT} AND s.position IN (
         SELECT position FROM sessions WHERE state <> {pb.Session.SUSPENDED}
         UNION SELECT session FROM resources WHERE open
-    )
+        UNION SELECT session FROM notes WHERE name = '{WAKE_NOTE}' AND length(value) > 0
+    ) AND NOT EXISTS (SELECT 1 FROM notes WHERE session = s.position AND name = '{WAKE_NOTE}' AND value > ?)
 """
+
 _PAGE_BYTES = 2 << 20
 _PAST_ALL = 1 << 62
 
@@ -108,8 +113,10 @@ class SqlStore(ABC):
         where = f"NOT {IS_DRAFT} AND s.state = ? ORDER BY s.update_ns LIMIT ?"
         return [stored.session for stored in await self._sessions(where, pb.Session.SUSPENDED, limit)]
 
-    async def unsettled_sessions(self) -> Sequence[str]:
-        return [session_id for (session_id,) in await self._rows(UNSETTLED_SESSIONS)]
+    async def unfinished_sessions(self) -> Sequence[str]:
+        return [
+            session_id for (session_id,) in await self._rows(UNFINISHED_SESSIONS, time.time_ns().to_bytes(8))
+        ]
 
     async def get_resource(self, session_id: str, kind: Kind, resource_id: str) -> Resource | None:
         found = await self._resources(session_id, kind, "r.id = ?", resource_id)
@@ -160,7 +167,7 @@ class SqlStore(ABC):
         await self._change("DELETE FROM records WHERE kind = ? AND key = ?", kind, key)
 
     async def _sessions(self, where: str, *values: object) -> list[StoredSession]:
-        sql = f"""SELECT s.position, s.usage, s.last_sequence, s.update_ns, e.data FROM sessions s
+        sql = f"""SELECT s.position, s.state, s.usage, s.last_sequence, s.update_ns, e.data FROM sessions s
                   JOIN events e ON e.session = s.position AND e.sequence = s.snapshot_sequence
                   WHERE {where}"""
         rows = await self._rows(sql, *values, max_bytes=_PAGE_BYTES)

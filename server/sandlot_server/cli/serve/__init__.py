@@ -25,6 +25,7 @@ def serve(arguments: Sequence[str]) -> None:
     import anyio
 
     from sandlot_server.app.server import Options, run_server
+    from sandlot_server.cli import sign_in
 
     if given.log_level not in LOG_LEVELS:
         raise InvalidArgument(
@@ -58,7 +59,7 @@ def serve(arguments: Sequence[str]) -> None:
                 "--allow-anyone if something else, such as a service mesh, decides who may call.",
             )
     try:
-        anyio.run(run_server, options)
+        anyio.run(run_server, options, sign_in.greet)
     except ExceptionGroup as group:
         raise first_cause(group) from None
 

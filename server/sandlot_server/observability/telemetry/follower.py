@@ -11,8 +11,8 @@ from opentelemetry.trace import Span, StatusCode, Tracer
 from sandlot import v1 as pb
 from sandlot_server.observability.telemetry.instruments import Instruments
 from sandlot_server.sessions.machine import usage
+from sandlot_server.sessions.machine.state import DELEGATED_TURN
 from sandlot_server.sessions.reading.content import payload_of
-from sandlot_server.sessions.state import DELEGATED_TURN
 
 _PROVIDERS = {"google": "gcp.gemini"}  # the other built-in endpoints have the conventions' names
 _FIGURES = {

@@ -11,11 +11,11 @@ import anyio
 import msgspec
 import structlog
 
+from sandlot_server.concurrency import Wakeup
 from sandlot_server.config.observability import WebhookConfig
 from sandlot_server.errors import SandlotError
 from sandlot_server.observability.webhooks.cursors import Cursor, NotCommitted
 from sandlot_server.observability.webhooks.signing import signed_headers
-from sandlot_server.sessions.wakeup import Wakeup
 from sandlot_server.store.contract import Store
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from sandlot_server.agents.contract import Feature
 from sandlot_server.agents.features import require, support
 from sandlot_server.errors import FailedPrecondition, InvalidArgument, NotFound
 from sandlot_server.sessions.commands.lifecycle import delete_session, start_session
+from sandlot_server.sessions.driver.driver import Driver
 from sandlot_server.sessions.driver.registry import Registry
 from sandlot_server.sessions.driver.services import Services
-from sandlot_server.sessions.live_session import LiveSession
 from sandlot_server.sessions.log.ids import new_id
 from sandlot_server.store.contract import DRAFT_PREFIX
 
@@ -84,16 +84,8 @@ async def list_models(registry: Registry, agent_id: str, endpoint: str) -> Seque
     return await registry.spawn(probe)()
 
 
-async def _ask_for_models(live: LiveSession) -> Sequence[pb.Model]:
-    state, agent = live.state, live.agent
-    await state.changed.until(
-        lambda: not live.is_active or (agent.process and agent.process.usable) or live.closed
-    )
-    if process := agent.process:
-        process.tell(lambda translator: translator.list_models())
-        with anyio.move_on_after(state.services.limits.start_seconds):
-            await state.changed.until(lambda: process.output.models is not None or process.ended)
-        if process.output.models is not None:
-            return process.output.models
-    error = (process and process.error) or state.session.error
-    raise FailedPrecondition("AGENT_FAILED", f"The agent did not list its models. {error.message}")
+async def _ask_for_models(driver: Driver) -> Sequence[pb.Model]:
+    if (models := await driver.list_models()) is None:
+        cause = driver.state.session.error.message
+        raise FailedPrecondition("AGENT_FAILED", f"The agent did not list its models. {cause}")
+    return models

@@ -10,9 +10,9 @@ from sandlot import v1 as pb
 from sandlot_server.errors import FailedPrecondition, InvalidArgument
 from sandlot_server.masking.masker import Masker
 from sandlot_server.sessions.driver.checkpoints import repository_of
+from sandlot_server.sessions.driver.driver import Driver
 from sandlot_server.sessions.driver.registry import Registry
 from sandlot_server.sessions.driver.services import Services
-from sandlot_server.sessions.live_session import LiveSession
 from sandlot_server.sessions.reading import paging
 from sandlot_server.sessions.reading.queries import not_found
 from sandlot_server.sessions.reading.timeline import Timeline
@@ -23,8 +23,8 @@ _NO_CHANGE = hashlib.sha256().hexdigest()
 
 
 async def get_diff(registry: Registry, request: pb.GetDiffRequest) -> pb.Diff:
-    async def masker_of(live: LiveSession) -> Masker:
-        return live.state.log.masker
+    async def masker_of(driver: Driver) -> Masker:
+        return driver.log.masker
 
     repository, move = await session_change(registry.services, request)
     if move is None:

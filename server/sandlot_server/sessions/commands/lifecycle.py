@@ -13,20 +13,19 @@ from sandlot_server.errors import (
     NotFound,
     SandlotError,
 )
-from sandlot_server.sessions.delegation import inheritance
 from sandlot_server.sessions.driver.agent.launching import require_runnable
+from sandlot_server.sessions.driver.driver import Driver
+from sandlot_server.sessions.driver.inheritance import reload_policies
 from sandlot_server.sessions.driver.registry import Registry
 from sandlot_server.sessions.driver.secrets import kept_masked
 from sandlot_server.sessions.driver.services import Services
-from sandlot_server.sessions.live_session import LiveSession
 from sandlot_server.sessions.log.ids import chosen_id
-from sandlot_server.sessions.machine import notes
-from sandlot_server.sessions.state import CANCELLED, SessionState, end_turn
+from sandlot_server.sessions.machine import inputs, notes
+from sandlot_server.sessions.machine.state import CANCELLED, State
+from sandlot_server.sessions.reading.content import session_note
 from sandlot_server.settings import updates, validation
 from sandlot_server.settings.profiles import examples
 from sandlot_server.store.contract import Store
-
-_UPDATABLE_WHILE_RUNNING = {"labels", "permission_policy", "budget", "include_raw"}
 
 
 async def create_session(registry: Registry, session: pb.Session) -> pb.Session:
@@ -43,25 +42,20 @@ async def start_session(registry: Registry, session: pb.Session, *, as_child: bo
     if existing := await same_session(services, session.id, note.fingerprint):
         return existing
     if as_child:  # it works among its parent's files
-        note.sealed_masked = (await notes.of_session(services.store, session.parent_session_id)).sealed_masked
+        note.sealed_masked = (await session_note(services.store, session.parent_session_id)).sealed_masked
     else:
         services.profiles.apply(session)
     secrets = dict(session.secrets)
     session.ClearField("secrets")
-    validation.settle_session(services, session, secrets)
-    registry.check_capacity()
+    validation.validate_session(services, session, secrets)
+    registry.slots.require_free()
     await services.store.check_room()
     await place(services, session)
     try:
         validation.check_reach(session)
         await require_runnable(services, session)
-        registry.check_capacity()  # others may have started meanwhile
-        session.create_time.GetCurrentTime()
-        state = SessionState(services, session, note)
-        state.set_secrets(secrets)
-        async with registry.using(registry.start(state)) as live:
-            live.agent.wanted = True
-            live.agent.refresh()
+        note.sealed_secrets, session.secret_names[:] = services.vault.seal_secrets(secrets), sorted(secrets)
+        await registry.create(State(session, note))
     except SandlotError as error:
         with suppress(SandlotError):
             if not await _is_stored(services, session):  # the answer to a commit can be lost
@@ -84,7 +78,7 @@ async def _is_stored(services: Services, session: pb.Session) -> bool:
 async def same_session(services: Services, session_id: str, fingerprint: bytes) -> pb.Session | None:
     """The session that this very request made before, if it is a retry."""
     try:
-        note = await notes.of_session(services.store, session_id)
+        note = await session_note(services.store, session_id)
     except NotFound:
         return None
     if note.fingerprint != fingerprint:
@@ -120,73 +114,46 @@ async def place(services: Services, session: pb.Session) -> None:
 
 
 async def update_session(
-    registry: Registry, live: LiveSession, values: pb.Session, paths: Sequence[str]
+    registry: Registry, driver: Driver, values: pb.Session, paths: Sequence[str]
 ) -> None:
-    state = live.state
+    services, state = driver.services, driver.state
     names = updates.named_fields(values, paths)
-    profile = state.services.profiles.find(state.session.profile) or pb.Profile()
+    profile = services.profiles.find(state.session.profile) or pb.Profile()
     updated = updates.applied(state.session, values, paths, profile.session)
-    secrets = dict(updated.secrets) if "secrets" in names else state.secrets()
+    secrets = dict(updated.secrets) if "secrets" in names else driver.secrets()
     if "secrets" in names and not paths:
         with suppress(FailedPrecondition):  # their key is lost, and these are given in their place
-            secrets = state.secrets() | secrets
+            secrets = driver.secrets() | secrets
     updated.ClearField("secrets")
-    validation.settle_session(state.services, updated, secrets)
-    former = kept_masked(state.services, state.note)
+    updated.secret_names[:] = sorted(secrets)
+    validation.validate_session(services, updated, secrets)
+    former = kept_masked(services, state.note)
     with suppress(FailedPrecondition):
-        former.update(state.secrets().values())
+        former.update(driver.secrets().values())
     validation.check_no_secret(updated, former, "a former secret")
-
     changed = {name for name in updates.UPDATABLE if getattr(updated, name) != getattr(state.session, name)}
+    changed |= {"secret_names"} if "secrets" in names else set()
+    changed |= {"own_choice"} if updated.own_choice != state.session.own_choice else set()
     if changed & {"agent", "retry_policy"}:
-        await require_runnable(state.services, updated)
-    needs_restart = bool((changed | (names & {"secrets"})) - _UPDATABLE_WHILE_RUNNING)
-    if needs_restart:
-        if state.running or state.queue:
-            raise FailedPrecondition(
-                "SESSION_BUSY", "That can change only between turns. Wait for the turn to end, or cancel it."
-            )
-        was_live = live.agent.process is not None
-        await live.dismiss_agent()
-        live.agent.wanted = was_live
-    previous_agent = state.session.agent
-    for name in changed | {"own_choice"}:
-        updates.replace(state.session, updated, name)
+        await require_runnable(services, updated)
+    new_values = pb.Session(**{field.name: it for field, it in updated.ListFields() if field.name in changed})
+    driver.submit(inputs.Update(changed, new_values))
     if "secrets" in names:
-        state.set_secrets(secrets)
-    state.publish()
-    if state.session.agent != previous_agent:
-        live.agent.hand_over(previous_agent)
-    live.agent.requests.reconsider()
-    state.check_budgets()
+        driver.keep_masking((), secrets)
+    await driver.agent_stopped()
     if "permission_policy" in changed and state.note.children:
-        await state.log.committed()
+        await driver.log.committed()
         await _tell_descendants(registry, state.session)
 
 
 async def _tell_descendants(registry: Registry, session: pb.Session) -> None:
     """Those that are awake; the others look at their next turn. All of them share its sandbox."""
-
-    async def catch_up(child: LiveSession) -> None:
-        await inheritance.catch_up(child.state, child.agent.requests)
-
-    for other in registry.live_sessions():
-        its = other.state.session
+    for its in [driver.state.session for driver in registry.drivers()]:
         if its.sandbox_id == session.sandbox_id and len(its.inherited_policies) > len(
             session.inherited_policies
         ):
             with suppress(SandlotError):  # it was deleted, or the server is stopping it
-                await registry.command(its.id, catch_up)
-
-
-async def suspend_session(live: LiveSession) -> None:
-    state = live.state
-    while state.queue:
-        end_turn(state, state.queue.popleft(), CANCELLED)
-    state.stop_turn(CANCELLED)
-    await state.changed.until(lambda: state.running is None or live.closed)
-    await live.dismiss_agent()
-    await state.changed.until(lambda: not live.is_active or live.closed)
+                await registry.command(its.id, reload_policies)
 
 
 async def delete_session(registry: Registry, session_id: str, *, only_at: int | None = None) -> None:
@@ -210,7 +177,7 @@ async def delete_session(registry: Registry, session_id: str, *, only_at: int | 
 async def children_of(store: Store, session_id: str) -> list[pb.Session]:
     children = []
     with suppress(msgspec.DecodeError):  # deleting is the way out for a damaged session
-        for child_id in (await notes.of_session(store, session_id)).children:
+        for child_id in (await session_note(store, session_id)).children:
             with suppress(NotFound):
                 children.append(await store.get_session(child_id))
     return [child for child in children if child.parent_session_id == session_id]  # an id can be used again

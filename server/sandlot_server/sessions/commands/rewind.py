@@ -1,24 +1,21 @@
-"""Takes back what turns did to the files, and the agent's memory of them. The log only grows."""
+"""Plans a rewind of the files and of the agent's memory, which the machine then carries out."""
 
-from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
-import msgspec
-
 from sandlot import v1 as pb
-from sandlot_server.agents.contract import Feature
-from sandlot_server.agents.features import support
 from sandlot_server.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, SandlotError
 from sandlot_server.sessions.commands.diff import page_of
+from sandlot_server.sessions.driver.driver import Driver
 from sandlot_server.sessions.driver.registry import Registry
 from sandlot_server.sessions.driver.rewind_locks import Folder
-from sandlot_server.sessions.live_session import LiveSession
 from sandlot_server.sessions.log.ids import chosen_id
-from sandlot_server.sessions.machine import notes
-from sandlot_server.sessions.reading.content import resources
+from sandlot_server.sessions.machine import inputs, notes
+from sandlot_server.sessions.machine.memory import restore_point
+from sandlot_server.sessions.machine.rewind import require_idle
+from sandlot_server.sessions.machine.state import Rewind
+from sandlot_server.sessions.reading.content import load_note, resources
 from sandlot_server.sessions.reading.queries import not_found
 from sandlot_server.sessions.reading.timeline import Timeline
-from sandlot_server.sessions.state import SessionState
 from sandlot_server.settings import choices, validation
 from sandlot_server.store.contract import Kind
 from sandlot_server.workspaces.checkpoints import Move, NoCheckpoint
@@ -26,219 +23,168 @@ from sandlot_server.workspaces.checkpoints import Move, NoCheckpoint
 Request = pb.RewindSessionRequest | pb.PreviewRewindRequest
 
 _MAX_CONFLICTS = 1000
-_NAMED_CONFLICTS = 10
 
 
-async def rewind_session(
-    registry: Registry, live: LiveSession, request: pb.RewindSessionRequest
-) -> pb.Rewind:
-    state, store = live.state, live.state.services.store
+async def rewind_session(registry: Registry, driver: Driver, request: pb.RewindSessionRequest) -> pb.Rewind:
+    services, store = driver.services, driver.services.store
     request.id = chosen_id(request.id, "rewind")
-    fingerprint, name = state.services.vault.fingerprint(request), notes.rewind_note(request.id)
-    note = await notes.load(store, state.session.id, name, notes.RewindNote)
+    fingerprint, name = services.vault.fingerprint(request), notes.rewind_note(request.id)
+    note = await load_note(store, driver.id, name, notes.RewindNote)
     if note and note.fingerprint != fingerprint:
         raise AlreadyExists(
             "REWIND_EXISTS", f"There is already another rewind {request.id!r}. Use another id."
         )
-    if note and note.done:
-        [stored] = await store.read(state.session.id, note.sequence - 1, 1, 1)
-        return pb.Event.FromString(stored.data).session_rewound
-
-    target, since = await _settle_target(state, request)
-    await store.check_room()
-    rewind = pb.Rewind(id=request.id, turn_id=request.turn_id, undo_id=request.undo_id)
-    # If there is a note, a crash came in the middle, and the first attempt has what was there.
-    note = note or notes.RewindNote(fingerprint, live.agent.checkpoints.moment(), state.log.last_sequence)
-    async with AsyncExitStack() as locks:
-        if _keeps_files(request, target):
-            await live.dismiss_agent()
-            note.replaced = live.agent.checkpoints.moment()
-        else:
-            _check_checkpoint(state, target)
-            folder = await _folder_of(state)
-            await locks.enter_async_context(state.services.rewind_locks.hold(state.session, folder))
-            _check_alone(registry, folder)
-            rewind.file_changes.extend(await _restore_files(live, request, note))
-            rewind.conflicts.extend(note.conflicts)
-        rewind.forgotten_turn_ids.extend(await _forgotten(state, target, since))
-        _restore_memory(state, target, tuple(rewind.forgotten_turn_ids))
-        event = state.log.emit(session_rewound=rewind)
-        note.sequence, note.done = event.sequence, True
-        state.log.note(name, notes.encode(note))
-    return event.session_rewound
+    if not (note and note.done):
+        target, since = await _checked_target(driver, request)
+        await store.check_room()
+        event = pb.Rewind(id=request.id, turn_id=request.turn_id, undo_id=request.undo_id)
+        event.forgotten_turn_ids.extend(await _forgotten(driver, target, since))
+        # If there is a note, an earlier attempt failed in the middle, and that has what was there.
+        note = note or notes.RewindNote(fingerprint, restore_point(driver.state), driver.log.last_sequence)
+        async with AsyncExitStack() as locks:
+            if not _keeps_files(request, target):
+                _check_checkpoint(driver, target)
+                hold = services.rewind_locks.hold(driver.state.session, services.workspaces)
+                _check_alone(registry, await locks.enter_async_context(hold))
+                event.file_changes.extend(await _plan_files(driver, request, note))
+                event.conflicts.extend(note.conflicts)
+            if error := await driver.ask(name, inputs.BeginRewind(Rewind(event, note, target))):
+                raise error
+        note = await load_note(store, driver.id, name, notes.RewindNote)
+    assert note
+    [stored] = await store.read(driver.id, note.sequence - 1, 1, 1)
+    return pb.Event.FromString(stored.data).session_rewound
 
 
-async def preview_rewind(live: LiveSession, request: pb.PreviewRewindRequest) -> pb.RewindPreview:
-    state = live.state
-    target, since = await _settle_target(state, request)
-    session, swaps = _session_at(state, target)
+async def preview_rewind(driver: Driver, request: pb.PreviewRewindRequest) -> pb.RewindPreview:
+    target, since = await _checked_target(driver, request)
+    session, swaps = _session_at(driver, target)
     preview = pb.RewindPreview(
-        forgotten_turn_ids=await _forgotten(state, target, since),
+        forgotten_turn_ids=await _forgotten(driver, target, since),
         swaps_agent=swaps,
         agent_choice=choices.of(session),
     )
     if not _keeps_files(request, target):
-        _check_checkpoint(state, target)
-        repository = await live.agent.checkpoints.repository()
-        plan = await repository.plan(await _moves(state, request))
-        page = await page_of(repository, plan.move, request, state.log.masker, permissions=True)
+        _check_checkpoint(driver, target)
+        repository = await driver.checkpoints.repository()
+        plan = await repository.plan(await _moves(driver, request))
+        page = await page_of(repository, plan.move, request, driver.log.masker, permissions=True)
         preview.file_changes.extend(page.file_changes)
-        preview.conflicts.extend(map(state.log.masker.text, plan.conflicts[:_MAX_CONFLICTS]))
+        preview.conflicts.extend(map(driver.log.masker.text, plan.conflicts[:_MAX_CONFLICTS]))
         preview.next_page_token = page.next_page_token
     return preview
 
 
-async def _restore_files(
-    live: LiveSession, request: pb.RewindSessionRequest, note: notes.RewindNote
+async def _plan_files(
+    driver: Driver, request: pb.RewindSessionRequest, note: notes.RewindNote
 ) -> list[pb.FileChange]:
-    """The plan is stored before any file is touched, so that a retry finishes it and an undo reverses it."""
-    state, repository = live.state, await live.agent.checkpoints.repository()
+    """Puts the plan into the note. It touches no file."""
+    repository = await driver.checkpoints.repository()
     if request.force:  # else not yet, since a rewind that is refused must leave the agent's work running
-        await live.dismiss_agent()
+        await driver.suspend()
     if not note.restored:
-        plan = await repository.plan(await _moves(state, request))
+        plan = await repository.plan(await _moves(driver, request))
         if not request.force:
-            _refuse(state, plan.conflicts)
-        await live.dismiss_agent()
-        note.replaced = live.agent.checkpoints.moment(plan.move[0])
+            driver.checkpoints.refuse_conflicts(plan.conflicts)
+        note.replaced = restore_point(driver.state, plan.move[0])
         note.restored, note.conflicts = plan.move[1], plan.conflicts[:_MAX_CONFLICTS]
-        state.log.note(notes.rewind_note(request.id), notes.encode(note))
-        await state.log.committed()
-    await live.dismiss_agent()
-    move = note.replaced.checkpoint, note.restored
-    # First, so that nothing can fail between the files' going back and the memory's.
-    changes = await repository.changes(move, permissions=True)
-    _refuse(state, await repository.apply(move))
-    return changes
+    return await repository.changes((note.replaced.checkpoint, note.restored), permissions=True)
 
 
-def _refuse(state: SessionState, conflicts: Sequence[str]) -> None:
-    if conflicts:
-        named = ", ".join(f"{state.log.masker.text(path)!r:.120}" for path in conflicts[:_NAMED_CONFLICTS])
-        more = len(conflicts) - _NAMED_CONFLICTS
-        raise FailedPrecondition(
-            "REWIND_CONFLICT",
-            f"Nothing was rewound, because later work conflicts in {named}"
-            f"{f' and {more:,} more files' if more > 0 else ''}. Set force to put the earlier files back all "
-            "the same, which can be undone, or keep_files to rewind only the agent's memory.",
-        )
-
-
-async def _moves(state: SessionState, request: Request) -> list[Move]:
-    store = state.services.store
-    await state.log.committed()
-    timeline = await Timeline.read(store, await store.get_session(state.session.id))
+async def _moves(driver: Driver, request: Request) -> list[Move]:
+    store = driver.services.store
+    await driver.log.committed()
+    timeline = await Timeline.read(store, await store.get_session(driver.id))
     if request.turn_id:
         return await timeline.moves_back_to(request.turn_id)
-    undone = await notes.load(store, state.session.id, notes.rewind_note(request.undo_id), notes.RewindNote)
+    undone = await load_note(store, driver.id, notes.rewind_note(request.undo_id), notes.RewindNote)
     assert undone
     return await timeline.moves_to_undo(request.undo_id, undone)
 
 
-async def _forgotten(state: SessionState, target: notes.Moment, since: int) -> list[str]:
+async def _forgotten(driver: Driver, target: notes.RestorePoint, since: int) -> list[str]:
     later = [
         turn.latest.turn_id
-        async for turn in resources(state.services.store, state.session.id, Kind.TURN)
+        async for turn in resources(driver.services.store, driver.id, Kind.TURN)
         if turn.latest.sequence > since and turn.latest.turn_ended.HasField("start_time")
     ]
     return [*target.conversation.forgotten_turns, *later]
 
 
-def _keeps_files(request: Request, target: notes.Moment) -> bool:
+def _keeps_files(request: Request, target: notes.RestorePoint) -> bool:
     """A rewind that kept the files replaced none, so its undoing brings back none."""
     return request.keep_files or bool(request.undo_id and not target.checkpoint)
 
 
-async def _settle_target(state: SessionState, request: Request) -> tuple[notes.Moment, int]:
-    _check_possible(state, request)
-    target, since = await _find_target(state, request)
-    _check_settings(state, target)
+async def _checked_target(driver: Driver, request: Request) -> tuple[notes.RestorePoint, int]:
+    _check_possible(driver, request)
+    target, since = await _find_target(driver, request)
+    _check_settings(driver, target)
     return target, since
 
 
-def _check_possible(state: SessionState, request: Request) -> None:
+def _check_possible(driver: Driver, request: Request) -> None:
     if bool(request.turn_id) == bool(request.undo_id):
         raise InvalidArgument("BAD_REWIND", "Give either `turn_id` or `undo_id`.")
-    if state.session.sandbox.owner_session_id != state.session.id:
+    if driver.state.session.sandbox.owner_session_id != driver.id:
         raise FailedPrecondition(
             "SANDBOX_SHARED", "The sandbox is shared, so a rewind could undo others' work. Fork the session."
         )
-    if state.running or state.queue:
-        raise FailedPrecondition("SESSION_BUSY", "A turn is running. Wait for it to end, or cancel it.")
+    require_idle(driver.state)
 
 
-async def _find_target(state: SessionState, request: Request) -> tuple[notes.Moment, int]:
+async def _find_target(driver: Driver, request: Request) -> tuple[notes.RestorePoint, int]:
     """The moment, and a sequence such that the turns that ended after it came after that moment."""
-    store, session_id = state.services.store, state.session.id
+    store, session_id = driver.services.store, driver.id
     if request.undo_id:
-        undone = await notes.load(store, session_id, notes.rewind_note(request.undo_id), notes.RewindNote)
+        undone = await load_note(store, session_id, notes.rewind_note(request.undo_id), notes.RewindNote)
         if undone is None:
             raise NotFound(
                 "REWIND_NOT_FOUND", f"The session has no rewind {request.undo_id[:200]!r}. Check the id."
             )
-        moment, since = undone.replaced, undone.sequence
+        point, since = undone.replaced, undone.sequence
     else:
         if (turn := await store.get_resource(session_id, Kind.TURN, request.turn_id)) is None:
             raise not_found(Kind.TURN, request.turn_id)
-        found = await notes.load(store, session_id, notes.before_note(request.turn_id), notes.Moment)
+        found = await load_note(store, session_id, notes.before_note(request.turn_id), notes.RestorePoint)
         if found is None:
             raise NoCheckpoint("That turn never ran in this session. Rewind to one that did.")
-        moment, since = found, turn.latest.sequence - 1
-    return moment, since
+        point, since = found, turn.latest.sequence - 1
+    return point, since
 
 
-def _session_at(state: SessionState, moment: notes.Moment) -> tuple[pb.Session, bool]:
+def _session_at(driver: Driver, point: notes.RestorePoint) -> tuple[pb.Session, bool]:
     """A copy with the agent of that moment, and whether that is another."""
     session = pb.Session()
-    session.CopyFrom(state.session)
-    return session, choices.restore(session, moment.settings, moment.own_settings)
+    session.CopyFrom(driver.state.session)
+    return session, choices.restore(session, point.settings, point.own_settings)
 
 
-def _check_settings(state: SessionState, moment: notes.Moment) -> None:
+def _check_settings(driver: Driver, point: notes.RestorePoint) -> None:
     """The agent of that moment must be able to keep what has been set since, such as a permission rule."""
-    session, swaps = _session_at(state, moment)
+    session, swaps = _session_at(driver, point)
     if not swaps:
         return
     try:
-        validation.settle_session(state.services, session, state.secrets())
+        validation.validate_session(driver.services, session, driver.secrets())
     except SandlotError as error:
         back_to = choices.describe(choices.of(session))
         raise type(error)(error.reason, f"The rewind would go back to {back_to}. {error.message}") from None
 
 
-def _check_checkpoint(state: SessionState, moment: notes.Moment) -> None:
-    if not moment.checkpoint:
+def _check_checkpoint(driver: Driver, point: notes.RestorePoint) -> None:
+    if not point.checkpoint:
         raise NoCheckpoint(
             "The workspace was not checkpointed at that moment. Set keep_files to rewind only the agent's "
-            f"memory. {state.session.checkpoints_off}".strip()
+            f"memory. {driver.state.session.checkpoints_off}".strip()
         )
 
 
-async def _folder_of(state: SessionState) -> Folder:
-    sandbox = state.session.sandbox
-    return Folder(sandbox, (await state.services.workspaces.provider(sandbox.provider)).local_workspace)
-
-
 def _check_alone(registry: Registry, folder: Folder) -> None:
-    for other in (live.state for live in registry.live_sessions()):  # a child or a fork, say
-        if folder.is_used_by(other.session) and (other.running or other.queue):
+    for other in (each.state for each in registry.drivers()):  # a child or a fork, say
+        if other.is_busy and folder.is_shared_with(other.session):
             raise FailedPrecondition(
                 "SESSION_BUSY",
                 f"The session {other.session.id!r} has a turn in the same workspace. Wait for it to end, or "
                 "set keep_files.",
             )
-
-
-def _restore_memory(state: SessionState, moment: notes.Moment, forgotten: tuple[str, ...]) -> None:
-    conversation = msgspec.structs.replace(moment.conversation, forgotten_turns=forgotten)
-    if choices.restore(state.session, moment.settings, moment.own_settings):
-        state.publish()
-    if not conversation.begun:
-        conversation.resume_token = ""
-    elif not moment.latest_snapshot or support(state.adapter)[Feature.FORK] == pb.Agent.UNSUPPORTED:
-        conversation = conversation.anew(needs_handover=True)
-        message = "The agent's own memory cannot be rewound. It gets the conversation up to then as text."
-        state.log.notice("", pb.Notice.CONTEXT_LOST, message)
-    state.note.conversation, state.note.latest_snapshot = conversation, moment.latest_snapshot
-    state.note.stale_home, state.note.ahead_of_snapshot = True, False
-    state.save_note()

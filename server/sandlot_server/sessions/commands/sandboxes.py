@@ -5,24 +5,26 @@ from contextlib import suppress
 from sandlot import v1 as pb
 from sandlot_server.errors import FailedPrecondition, NotFound
 from sandlot_server.sessions.commands import lifecycle
+from sandlot_server.sessions.driver.driver import Driver
 from sandlot_server.sessions.driver.registry import Registry
-from sandlot_server.sessions.live_session import LiveSession
 from sandlot_server.store.contract import Store
 
 
 async def suspend_sandbox(registry: Registry, sandbox: pb.Sandbox, *, force: bool) -> None:
-    async def require_idle(live: LiveSession) -> None:
-        if not force and (live.state.running or live.state.queue):
+    async def require_idle(driver: Driver) -> None:
+        if not force and driver.state.is_busy:
             raise FailedPrecondition(
                 "SANDBOX_BUSY",
-                f"The session {live.state.session.id!r} has a turn in the sandbox. Wait, or use force.",
+                f"The session {driver.state.session.id!r} has a turn in the sandbox. Wait, or use force.",
             )
 
-    async def suspend(live: LiveSession) -> None:
-        await require_idle(live)
-        await lifecycle.suspend_session(live)
+    async def suspend(driver: Driver) -> None:
+        await require_idle(driver)
+        await driver.suspend()
 
-    awake = [s for s in await _tenants(registry.services.store, sandbox) if s.state != pb.Session.SUSPENDED]
+    awake = [
+        s for s in await _sessions_in(registry.services.store, sandbox) if s.state != pb.Session.SUSPENDED
+    ]
     for step in (require_idle, suspend):  # none is suspended for a call that is then refused
         for session in awake:
             with suppress(NotFound):
@@ -31,29 +33,29 @@ async def suspend_sandbox(registry: Registry, sandbox: pb.Sandbox, *, force: boo
 
 
 async def delete_sandbox(registry: Registry, sandbox: pb.Sandbox, *, force: bool) -> None:
-    tenants = await _tenants(registry.services.store, sandbox)
-    if tenants and not force:
-        names = ", ".join(session.id for session in tenants[:5])
+    sessions = await _sessions_in(registry.services.store, sandbox)
+    if sessions and not force:
+        names = ", ".join(session.id for session in sessions[:5])
         raise FailedPrecondition(
             "SANDBOX_IN_USE",
             f"Sessions use the sandbox ({names}). Delete them first, or use force, which deletes them too.",
         )
-    for session in tenants:
+    for session in sessions:
         with suppress(NotFound):
             await lifecycle.delete_session(registry, session.id)
     await registry.services.workspaces.destroy(sandbox.id)
 
 
-async def _tenants(store: Store, sandbox: pb.Sandbox) -> list[pb.Session]:
-    tenants = []
+async def _sessions_in(store: Store, sandbox: pb.Sandbox) -> list[pb.Session]:
+    sessions = []
     if sandbox.owner_session_id:
         with suppress(NotFound):
-            tenants.append(await store.get_session(sandbox.owner_session_id))
-            for tenant in tenants:  # which grows by each generation
-                tenants += await lifecycle.children_of(store, tenant.id)
-        return tenants
+            sessions.append(await store.get_session(sandbox.owner_session_id))
+            for session in sessions:  # which grows by each generation
+                sessions += await lifecycle.children_of(store, session.id)
+        return sessions
     before = None
     while page := await store.list_sessions(before, 500):
         before = page[-1].position
-        tenants += [stored.session for stored in page if stored.session.sandbox_id == sandbox.id]
-    return tenants
+        sessions += [stored.session for stored in page if stored.session.sandbox_id == sandbox.id]
+    return sessions

@@ -7,8 +7,8 @@ from sandlot_server.agents.contract import ATTACHMENTS, Adapter, Feature, Image
 from sandlot_server.agents.features import require
 from sandlot_server.errors import InvalidArgument
 from sandlot_server.sandboxes.contract import Home
+from sandlot_server.sessions.driver.live_session import LiveSession
 from sandlot_server.sessions.reading.content import read_whole
-from sandlot_server.sessions.state import SessionState
 
 MAX_ATTACHMENTS = 100
 _IMAGE_SIGNATURES = {
@@ -19,7 +19,7 @@ _IMAGE_SIGNATURES = {
 }
 
 
-async def check(state: SessionState, turn: pb.Turn) -> None:
+async def check(live: LiveSession, turn: pb.Turn) -> None:
     """Checks a new turn's attachments, and fills in their bytes and media types."""
     if len(turn.attachments) > MAX_ATTACHMENTS:
         raise InvalidArgument("BAD_ATTACHMENT", f"A turn takes at most {MAX_ATTACHMENTS} attachments.")
@@ -32,7 +32,9 @@ async def check(state: SessionState, turn: pb.Turn) -> None:
         if len(attachment.media_type) > 255:
             raise InvalidArgument("BAD_ATTACHMENT", f"{where}.media_type is too long for a media type.")
         if attachment.content_id and not attachment.data:
-            attachment.data = await read_whole(state.services.store, state.session.id, attachment.content_id)
+            attachment.data = await read_whole(
+                live.services.store, live.state.session.id, attachment.content_id
+            )
         data, claimed = attachment.data, attachment.media_type.lower()
         image = next(
             (kind for kind, (at, mark) in _IMAGE_SIGNATURES.items() if data.startswith(mark, at)), ""
@@ -41,7 +43,7 @@ async def check(state: SessionState, turn: pb.Turn) -> None:
             raise InvalidArgument("BAD_ATTACHMENT", f"{where} is not the {claimed} that its media_type says.")
         guessed = mimetypes.guess_type(name)[0]
         if image and (not claimed or claimed.startswith("image/")):
-            require(state.adapter, Feature.IMAGES, where)
+            require(live.adapter, Feature.IMAGES, where)
             claimed = image
         attachment.media_type = (
             claimed or (guessed not in _IMAGE_SIGNATURES and guessed) or "application/octet-stream"
@@ -54,19 +56,19 @@ def check_fit(adapter: Adapter, turn: pb.Turn) -> None:
         require(adapter, Feature.IMAGES, "an image")
 
 
-def store(state: SessionState, turn: pb.Turn) -> None:
+def store(live: LiveSession, turn: pb.Turn) -> None:
     """Replaces their bytes with references."""
     for attachment in turn.attachments:
-        attachment.content_id, attachment.size_bytes = state.log.keep(attachment.data), len(attachment.data)
+        attachment.content_id, attachment.size_bytes = live.log.keep(attachment.data), len(attachment.data)
         attachment.ClearField("data")
 
 
-async def deliver(state: SessionState, turn: pb.Turn, home: Home) -> tuple[list[Image], list[str]]:
+async def deliver(live: LiveSession, turn: pb.Turn, home: Home) -> tuple[list[Image], list[str]]:
     """The images, and the paths at which the other files now are."""
-    check_fit(state.adapter, turn)
+    check_fit(live.adapter, turn)
     images, paths = [], []
     for attachment in turn.attachments:
-        data = await read_whole(state.services.store, state.session.id, attachment.content_id)
+        data = await read_whole(live.services.store, live.state.session.id, attachment.content_id)
         if attachment.media_type in _IMAGE_SIGNATURES:
             images.append(Image(attachment.media_type, data))
         else:

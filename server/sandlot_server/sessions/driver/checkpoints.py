@@ -1,15 +1,19 @@
-"""Notes, around each turn, what a rewind needs: a checkpoint of the workspace, and the agent's memory."""
+"""A session's checkpoints of its workspace: around each turn, and back again for a rewind."""
 
 from collections.abc import Sequence
 
-import msgspec
+import anyio
+from msgspec.structs import replace
 
 from sandlot import v1 as pb
+from sandlot_server.errors import FailedPrecondition
+from sandlot_server.sessions.driver.live_session import LiveSession
 from sandlot_server.sessions.driver.services import Services
-from sandlot_server.sessions.machine import notes
-from sandlot_server.sessions.state import SessionState
-from sandlot_server.settings import choices
-from sandlot_server.workspaces.checkpoints import NoCheckpoint, Repository
+from sandlot_server.sessions.machine import inputs, notes
+from sandlot_server.sessions.machine.state import Turn
+from sandlot_server.workspaces.checkpoints import Move, NoCheckpoint, Repository
+
+_NAMED_CONFLICTS = 10
 
 
 async def repository_of(services: Services, session: pb.Session) -> Repository:
@@ -19,87 +23,82 @@ async def repository_of(services: Services, session: pb.Session) -> Repository:
 
 
 class Checkpoints:
-    def __init__(self, state: SessionState) -> None:
-        self._state = state
+    def __init__(self, live: LiveSession) -> None:
+        self.lock = anyio.Lock(fast_acquire=True)  # held while one is taken
+        self._live = live
         self._repository: Repository | None = None
-        self._before: notes.Moment | None = None  # the running turn
         self._given_up: NoCheckpoint | None = None  # until the session is next woken
-        state.before_edits = self.before_edits
 
     async def repository(self) -> Repository:
         if self._given_up:
             raise self._given_up
         if self._repository is None:
-            self._repository = await repository_of(self._state.services, self._state.session)
+            self._repository = await repository_of(self._live.services, self._live.state.session)
         return self._repository
 
-    def moment(self, checkpoint: str = "") -> notes.Moment:
-        session, note = self._state.session, self._state.note
-        settings = {name: getattr(session, name) for name in notes.AGENT_SETTINGS}
-        own = {name: getattr(choices.own(session), name) for name in notes.AGENT_SETTINGS}
-        snapshot = "" if note.ahead_of_snapshot else note.latest_snapshot
-        return notes.Moment(checkpoint, settings, msgspec.structs.replace(note.conversation), snapshot, own)
-
-    async def get_ahead(self) -> None:
-        """The first checkpoint copies every file, so it is taken while a new session's agent starts."""
+    async def take_first(self) -> None:
         if self._repository is None:
-            try:
-                await (await self.repository()).take()
-            except NoCheckpoint as error:
-                self._failed(error)
+            await self.take()
 
-    async def before_turn(self, turn_id: str, moment: notes.Moment) -> None:
-        """Adds a checkpoint to the moment at which the turn began, and notes it."""
+    async def take(self) -> str:
+        """Empty if there can be none."""
         try:
-            moment.checkpoint = await (await self.repository()).take()
-            self._say("")
+            async with self.lock:
+                checkpoint = await (await self.repository()).take()
         except NoCheckpoint as error:
             self._failed(error)
-        self._before = moment
-        self._state.log.note(notes.before_note(turn_id), notes.encode(moment))
+            return ""
+        if self._live.state.session.checkpoints_off:
+            self._live.submit(inputs.CheckpointStatus(""))
+        return checkpoint
 
     async def before_edits(self, calls: Sequence[pb.ToolCall]) -> None:
         """Keeps the ignored files among those that allowed edits are about to change."""
-        if self._state.parent:
-            await self._state.parent.before_edits(calls)
-        elif self._before and self._before.checkpoint:
+        state = self._live.state
+        if state.turn and state.turn.rewind_point and state.turn.rewind_point.checkpoint:
             changes = [change for call in calls for change in call.file_changes]
             paths = {path for change in changes for path in (change.path, change.old_path)}
             paths.update(*(call.paths for call in calls))
             # The workspace's path may be another where the checkpoints are taken.
-            inside = self._state.session.cwd.rstrip("/") + "/"
+            inside = state.session.cwd.rstrip("/") + "/"
             try:
-                repository = await self.repository()
-                await repository.keep([path.removeprefix(inside) for path in paths if path])
+                await (await self.repository()).keep([path.removeprefix(inside) for path in paths if path])
             except NoCheckpoint as error:
                 message = f"An ignored file that is edited now cannot be rewound. {error.message}"
-                self._state.log.notice(self._state.turn_id, pb.Notice.WARNING, message)
+                self._live.notice(pb.Notice.WARNING, message)
 
-    async def after_turn(self, turn: pb.Turn) -> None:
-        """Fills in its `file_changes`."""
-        state = self._state
-        before, self._before = self._before, None
-        if before is None:  # the turn began before a crash
-            name = notes.before_note(turn.id)
-            before = await notes.load(state.services.store, state.session.id, name, notes.Moment)
+    async def after_turn(self, turn: Turn) -> list[pb.FileChange]:
+        before, log = turn.rewind_point, self._live.log
         if before is None or not before.checkpoint:
-            return
+            return []
         try:
             repository = await self.repository()
             move = await repository.finish(before.checkpoint)
             if move[0] != before.checkpoint:
-                before.checkpoint = move[0]
-                state.log.note(notes.before_note(turn.id), notes.encode(before))
-            state.log.note(notes.after_note(turn.id), move[1].encode())
-            turn.file_changes.extend(await repository.changes(move))
+                log.note(notes.before_note(turn.id), notes.encode(replace(before, checkpoint=move[0])))
+            log.note(notes.after_note(turn.id), move[1].encode())
+            return await repository.changes(move)
         except NoCheckpoint as error:
             self._failed(error)
+            return []
+
+    async def restore(self, move: Move) -> None:
+        services = self._live.services
+        async with services.rewind_locks.hold(self._live.state.session, services.workspaces):
+            self.refuse_conflicts(await (await self.repository()).apply(move))
+
+    def refuse_conflicts(self, conflicts: Sequence[str]) -> None:
+        if conflicts:
+            mask = self._live.log.masker.text
+            named = ", ".join(f"{mask(path)!r:.120}" for path in conflicts[:_NAMED_CONFLICTS])
+            more = len(conflicts) - _NAMED_CONFLICTS
+            raise FailedPrecondition(
+                "REWIND_CONFLICT",
+                f"Nothing was rewound, because later work conflicts in {named}"
+                f"{f' and {more:,} more files' if more > 0 else ''}. Set force to put the earlier files back "
+                "all the same, which can be undone, or keep_files to rewind only the agent's memory.",
+            )
 
     def _failed(self, error: NoCheckpoint) -> None:
         self._given_up = error if error.lasting else None
-        self._say(error.message)
-
-    def _say(self, why_off: str) -> None:
-        if self._state.session.checkpoints_off != why_off:
-            self._state.session.checkpoints_off = why_off
-            self._state.publish()
+        self._live.submit(inputs.CheckpointStatus(error.message))

@@ -4,75 +4,54 @@ import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import anyio
 import structlog
 from anyio.abc import TaskGroup
 
 from sandlot import v1 as pb
-from sandlot_server.agents.contract import Json
-from sandlot_server.errors import (
-    Elsewhere,
-    NotFound,
-    ResourceExhausted,
-    SandlotError,
-    Unavailable,
-    first_cause,
-)
+from sandlot_server.concurrency import start_apart
+from sandlot_server.errors import Elsewhere, NotFound, SandlotError, first_cause, shutting_down
+from sandlot_server.sessions.driver.driver import Driver
+from sandlot_server.sessions.driver.loading import load_items, load_state
 from sandlot_server.sessions.driver.services import Services
-from sandlot_server.sessions.live_session import LiveSession
-from sandlot_server.sessions.machine import notes
-from sandlot_server.sessions.recovery import recover
-from sandlot_server.sessions.state import SERVER_RESTART, Outcome, SessionState, failure
+from sandlot_server.sessions.driver.slots import Slots
+from sandlot_server.sessions.machine import inputs
+from sandlot_server.sessions.machine.state import SERVER_RESTART, Outcome, State, Task, failure
 
 T = TypeVar("T")
-Delegate = Callable[["Registry", LiveSession, Json], Awaitable[tuple[str, bool]]]
+RunTask = Callable[["Registry", Driver, Task], Awaitable[inputs.TaskEnded]]
 
-_RETRY_SECONDS = 0.5
+_FIRST_PAUSE_SECONDS = 0.5
+_LONGEST_PAUSE_SECONDS = 60
 
 logger = structlog.get_logger()
 
 
-def shutting_down() -> Unavailable:
-    return Unavailable("SHUTTING_DOWN", "The server is shutting down. Try again when it is back.")
+class _Failure(NamedTuple):
+    cause: Outcome  # how the turn that it cut off is to end
+    pause: float
+    retry_time: float
 
 
 class Registry:
-    def __init__(self, services: Services, tasks: TaskGroup, delegate: Delegate) -> None:
+    def __init__(self, services: Services, tasks: TaskGroup, run_task: RunTask) -> None:
         self.services = services
+        self.slots = Slots(services.limits.max_live_agents)
         self.stopping = False
-        self._delegate = delegate
         self.draining = False  # sessions in memory take commands, and no other is loaded
+        self._run_task = partial(run_task, self)
         self._tasks = tasks
-        self._live: dict[str, LiveSession] = {}
+        self._drivers: dict[str, Driver] = {}
         self._locks: weakref.WeakValueDictionary[str, anyio.Lock] = weakref.WeakValueDictionary()
-        self._cut_off: dict[str, Outcome] = {}  # how the running turn of a session that failed is to end
+        self._failures: dict[str, _Failure] = {}
 
     def spawn(self, work: Callable[[], Awaitable[T]]) -> Callable[[], Awaitable[T]]:
         """Runs `work` to its end even if its caller leaves. Returns a function that waits for the result."""
-        results: list[T] = []
-        errors: list[Exception] = []
-        done = anyio.Event()
-
-        async def run() -> None:
-            try:
-                results.append(await work())
-            except Exception as error:
-                errors.append(error)
-            finally:
-                done.set()
-
-        async def result() -> T:
-            await done.wait()
-            if not results:
-                raise errors[0] if errors else shutting_down()
-            return results[0]
-
         if self.stopping:
             raise shutting_down()
-        self._tasks.start_soon(run)
-        return result
+        return start_apart(self._tasks, work)
 
     async def exclusively(self, session_id: str, work: Callable[[], Awaitable[T]]) -> T:
         """Runs one command on a session at a time."""
@@ -83,67 +62,41 @@ class Registry:
 
         return await self.spawn(locked)()
 
-    async def command(self, session_id: str, work: Callable[[LiveSession], Awaitable[T]]) -> T:
+    async def command(self, session_id: str, work: Callable[[Driver], Awaitable[T]]) -> T:
         """Runs `work` on the loaded session, and returns once its effects are durable."""
 
         async def load_and_work() -> T:
-            async with self.using(await self._load(session_id)) as live:
-                return await work(live)
+            async with self._using(await self._load(session_id)) as driver:
+                await driver.recovered()
+                return await work(driver)
 
         return await self.exclusively(session_id, load_and_work)
 
-    @asynccontextmanager
-    async def using(self, live: LiveSession) -> AsyncIterator[LiveSession]:
-        live.users += 1
-        try:
-            yield live
-            await live.state.log.committed()
-        finally:
-            live.users -= 1
-            live.state.changed.notify()
+    async def create(self, state: State) -> None:
+        self.slots.require_free()
+        async with self._using(self._start(self._new_driver(state))) as driver:
+            driver.submit(inputs.Create())
 
-    def start(self, state: SessionState) -> LiveSession:
-        if self.stopping or self.draining:
-            raise shutting_down()
-        live = self._live[state.session.id] = LiveSession(state)
-        state.delegate = partial(self._delegate, self, live)
-        self._tasks.start_soon(self._run, live)
-        return live
-
-    def live_sessions(self) -> list[LiveSession]:
-        return list(self._live.values())
-
-    def check_capacity(self) -> None:
-        limit = self.services.limits.max_live_agents
-        if sum(live.is_active for live in self._live.values()) >= limit:
-            raise ResourceExhausted(
-                "TOO_MANY_AGENTS",
-                f"{limit} agents are running (limits.max_live_agents). Suspend a session, or try later.",
-            )
+    def drivers(self) -> list[Driver]:
+        return list(self._drivers.values())
 
     async def unload(self, session_id: str, outcome: Outcome) -> None:
-        if live := self._live.get(session_id):
-            live.halt(outcome)
-            await live.gone.wait()
+        if driver := self._drivers.get(session_id):
+            driver.submit(inputs.Unload(outcome))
+            await driver.gone.wait()
 
-    async def settle(self, session_id: str) -> None:
-        """Loads a session, which closes what its log shows as open and runs its queued turns."""
+    async def recover(self, session_id: str) -> None:
+        """Loads a session, which takes up what its log shows as open."""
         try:
-            await self.command(session_id, lambda live: live.state.log.committed())
+            await self.command(session_id, lambda driver: driver.log.committed())
         except Elsewhere:  # the replica that has it does the same
-            self._cut_off.pop(session_id, None)
+            self._failures.pop(session_id, None)
 
     async def recover_all(self) -> None:
-        async def recover_one(session_id: str) -> None:
-            try:
-                await self.settle(session_id)
-            except Exception as error:  # a damaged session must not keep the server from starting
-                logger.error("a session could not be recovered", session=session_id, error=str(error))
-
         async with anyio.create_task_group() as tasks:
-            for session_id in await self.services.store.unsettled_sessions():
-                if session_id not in self._live:
-                    tasks.start_soon(recover_one, session_id)
+            for session_id in await self.services.store.unfinished_sessions():
+                if session_id not in self._drivers and session_id not in self._failures:
+                    tasks.start_soon(self._try_to_recover, session_id)
 
     async def stop(self) -> None:
         self.stopping = True
@@ -151,52 +104,84 @@ class Registry:
 
     async def abandon_all(self) -> None:
         async with anyio.create_task_group() as tasks:
-            for session_id in list(self._live):
+            for session_id in list(self._drivers):
                 tasks.start_soon(self.unload, session_id, SERVER_RESTART)
-        self._cut_off.clear()
+        self._failures.clear()
 
-    async def _load(self, session_id: str) -> LiveSession:
-        if live := self._live.get(session_id):
-            if not (live.closed or (self.draining and live.state.running is None)):
-                return live
-            await live.gone.wait()
+    @asynccontextmanager
+    async def _using(self, driver: Driver) -> AsyncIterator[Driver]:
+        driver.add_user(1)
+        try:
+            yield driver
+            await driver.log.committed()
+        finally:
+            driver.add_user(-1)
+
+    async def _load(self, session_id: str) -> Driver:
+        if driver := self._drivers.get(session_id):
+            if not (driver.closed or (self.draining and driver.state.turn is None)):
+                return driver
+            await driver.gone.wait()
         store = self.services.store
         session = await store.get_session(session_id)
         if await self.services.workspaces.take_over(session):
             session = await store.get_session(session_id)
-        state = SessionState(self.services, session, await notes.of_session(store, session_id))
-        await recover(state, self._cut_off.get(session_id, SERVER_RESTART))
-        live = self.start(state)
-        live.agent.refresh()
-        return live
+        driver = self._new_driver(await load_state(self.services, session))
+        await load_items(store, driver.state, driver.items)
+        failed = self._failures.get(session_id)
+        self._start(driver).submit(inputs.Restarted(failed.cause if failed else SERVER_RESTART))
+        return driver
 
-    async def _run(self, live: LiveSession) -> None:
-        session_id = live.state.session.id
+    def _new_driver(self, state: State) -> Driver:
+        return Driver(self.services, state, self.slots, self._run_task)
+
+    def _start(self, driver: Driver) -> Driver:
+        if self.stopping or self.draining:
+            raise shutting_down()
+        self._drivers[driver.id] = driver
+        self._tasks.start_soon(self._run, driver)
+        return driver
+
+    async def _run(self, driver: Driver) -> None:
         try:
-            await live.run()
-            self._cut_off.pop(session_id, None)
-            return
-        except Exception as error:
-            # What is in memory is ahead of the log, so it is dropped, as in a crash.
-            cause = first_cause(error)
-            expected = isinstance(cause, SandlotError)
-            masker = live.state.log.masker
-            why = masker.text(str(cause)) if expected else masker.traceback(cause)
-            logger.error("a session failed", session=session_id, exception=why)
-            self._cut_off[session_id] = (
-                failure(pb.TurnError.STORAGE, str(cause), retryable=True)
-                if expected
-                else failure(
-                    pb.TurnError.SERVER_RESTART, "The server failed; its log has the cause.", retryable=True
-                )
-            )
+            await driver.run()
+            self._failures.pop(driver.id, None)
+        except Exception as error:  # what is in memory is ahead of the log, so it is dropped, as in a crash
+            cause, masker = first_cause(error), driver.log.masker
+            if isinstance(cause, SandlotError):
+                why, kind, message = masker.text(cause.message), pb.TurnError.STORAGE, cause.message
+            else:
+                why, kind = masker.traceback(cause), pb.TurnError.SERVER_RESTART
+                message = "The server failed; its log has the cause."
+            logger.error("a session failed", session=driver.id, exception=why)
+            self._retry_later(driver.id, failure(kind, message, retryable=True))
         finally:
-            del self._live[session_id]
-            live.gone.set()
-        await anyio.sleep(_RETRY_SECONDS)
+            del self._drivers[driver.id]
+            self.slots.release(driver)
+            driver.gone.set()
+
+    async def _try_to_recover(self, session_id: str) -> None:
+        """A damaged session must hold up neither the server's start nor the others."""
+        known = self._failures.get(session_id)
         try:
-            await self.settle(session_id)
+            await self.recover(session_id)
         except NotFound:
-            self._cut_off.pop(session_id, None)
-        except Exception:
-            pass  # a session that fails again comes back here, and any command loads it too
+            self._failures.pop(session_id, None)
+        except Exception as error:
+            if not (self.stopping or self.draining) and self._failures.get(session_id) is known:
+                logger.error("a session could not be recovered", session=session_id, error=str(error))
+                self._retry_later(session_id, known.cause if known else SERVER_RESTART)
+
+    def _retry_later(self, session_id: str, cause: Outcome) -> None:
+        """The pause doubles while it keeps failing. A command loads it at once."""
+
+        async def retry() -> None:
+            await anyio.sleep_until(failed.retry_time)
+            if self._failures.get(session_id) is failed:
+                await self._try_to_recover(session_id)
+
+        now, earlier, pause = anyio.current_time(), self._failures.get(session_id), _FIRST_PAUSE_SECONDS
+        if earlier and now < earlier.retry_time + _LONGEST_PAUSE_SECONDS:
+            pause = min(2 * earlier.pause, _LONGEST_PAUSE_SECONDS)
+        failed = self._failures[session_id] = _Failure(cause, pause, now + pause)
+        self._tasks.start_soon(retry)

@@ -8,17 +8,18 @@ from typing import NamedTuple
 import anyio
 
 from sandlot import v1 as pb
+from sandlot_server.workspaces.manager import Workspaces
 
 
 class Folder(NamedTuple):
-    sandbox: pb.Sandbox
+    session: pb.Session
     is_local: bool
 
-    def is_used_by(self, session: pb.Session) -> bool:
+    def is_shared_with(self, other: pb.Session) -> bool:
         """Also if one folder is inside the other."""
-        ours, theirs = PurePath(self.sandbox.workspace), PurePath(session.sandbox.workspace)
-        overlap = ours.is_relative_to(theirs) or theirs.is_relative_to(ours)
-        return self.sandbox.id == session.sandbox_id or (self.is_local and overlap)
+        ours, theirs = PurePath(self.session.cwd), PurePath(other.cwd)
+        overlap = self.is_local and (ours.is_relative_to(theirs) or theirs.is_relative_to(ours))
+        return other.id != self.session.id and (self.session.sandbox_id == other.sandbox_id or overlap)
 
 
 class RewindLocks:
@@ -26,16 +27,20 @@ class RewindLocks:
         self._held: dict[anyio.Event, Folder] = {}
 
     def blocking(self, session: pb.Session) -> anyio.Event | None:
-        """What the session must wait for, if its folder is being rewound."""
-        return next((done for done, folder in self._held.items() if folder.is_used_by(session)), None)
+        """The end of another session's rewind of its folder."""
+        return next((done for done, folder in self._held.items() if folder.is_shared_with(session)), None)
+
+    async def wait(self, session: pb.Session) -> None:
+        while done := self.blocking(session):
+            await done.wait()
 
     @contextlib.asynccontextmanager
-    async def hold(self, session: pb.Session, folder: Folder) -> AsyncIterator[None]:
-        while earlier := self.blocking(session):
-            await earlier.wait()
+    async def hold(self, session: pb.Session, workspaces: Workspaces) -> AsyncIterator[Folder]:
+        folder = Folder(session, (await workspaces.provider(session.sandbox.provider)).local_workspace)
+        await self.wait(session)
         self._held[done := anyio.Event()] = folder
         try:
-            yield
+            yield folder
         finally:
             del self._held[done]
             done.set()

@@ -8,7 +8,7 @@ from sandlot import v1 as pb
 from sandlot_server.errors import FailedPrecondition, InvalidArgument
 from sandlot_server.masking.masker import Masker
 from sandlot_server.sessions.driver.services import Services
-from sandlot_server.sessions.machine import notes
+from sandlot_server.sessions.machine import inputs, notes
 
 
 def masker_for(services: Services, session: pb.Session, note: notes.SessionNote) -> Masker:
@@ -33,15 +33,19 @@ def kept_masked(services: Services, note: notes.SessionNote) -> set[str]:
     return set()
 
 
-def keep_masked(services: Services, note: notes.SessionNote, values: set[str]) -> bool:
-    """Returns whether any of them is new."""
-    if is_new := not values <= (kept := kept_masked(services, note)):
-        forget_if_unreadable(services, note)
-        note.sealed_masked = services.vault.seal(msgspec.json.encode(kept | values))
-    return is_new
-
-
-def forget_if_unreadable(services: Services, note: notes.SessionNote) -> None:
-    """Under another secrets key they cannot be masked, so the agent goes back to its masked snapshot."""
-    if note.sealed_masked and not kept_masked(services, note):
-        note.sealed_masked, note.stale_home = b"", True
+def changed(
+    services: Services, note: notes.SessionNote, to_mask: set[str], new_secrets: dict[str, str] | None
+) -> inputs.SetSecrets | None:
+    """What another secrets key sealed cannot be masked, so the agent goes back to its masked snapshot."""
+    vault, kept = services.vault, kept_masked(services, note)
+    change = inputs.SetSecrets(note.sealed_secrets, b"", stale_home=bool(note.sealed_masked and not kept))
+    if new_secrets is not None:
+        change.sealed_secrets = vault.seal_secrets(new_secrets)
+        try:
+            to_mask |= set(vault.unseal_secrets(note.sealed_secrets).values()) - set(new_secrets.values())
+        except FailedPrecondition:
+            change.stale_home = True
+    elif to_mask <= kept and not change.stale_home:
+        return None
+    change.sealed_masked = vault.seal(msgspec.json.encode(kept | to_mask)) if kept or to_mask else b""
+    return change

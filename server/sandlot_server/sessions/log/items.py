@@ -29,7 +29,10 @@ class OpenItem:
     text: ItemText = field(default_factory=ItemText)
     chars: int = 0  # appended so far, before masking
     held: str = ""  # waits for more, because a secret may begin with it
+    asked: bool = False  # for permission
     denied: bool = False
+    approved: pb.ToolCall | None = None  # a call of one of the session's own tools, which has yet to arrive
+    correction: tuple[list[pb.FileChange], list[pb.FileChange]] | None = None  # as stated, and as shown
     origin: str = ""  # the turn that set its work going, which may have ended
     awaits_reply: bool = False  # the agent has completed it, but the model's reply may still break off
     cut: Status | None = None  # how it must end, as its reply did not finish
@@ -40,7 +43,7 @@ class OpenItem:
 
 
 class Items:
-    def __init__(self, log: Log, on_tool_call: Callable[[str], None]) -> None:
+    def __init__(self, log: Log, on_tool_call: Callable[[str], object]) -> None:
         self.turn_id = ""  # that new items belong to
         self.last_message: pb.Item | None = None  # the turn's latest from the agent itself
         self._log = log
@@ -78,11 +81,17 @@ class Items:
     def is_spent(self, key: str) -> bool:
         return key in self._spent
 
-    def add_whole(self, turn_id: str, item: pb.Item) -> pb.Item:
-        item.id, item.turn_id, item.status = item.id or new_id("item"), turn_id, pb.Item.IN_PROGRESS
-        self._log.emit(turn_id, item_started=item)
-        item.status = pb.Item.COMPLETED
-        return self._log.emit(turn_id, item_completed=item).item_completed
+    def find(self, item_id: str) -> OpenItem | None:
+        return next((entry for entry in self._open.values() if entry.item.id == item_id), None)
+
+    def approved(self) -> list[OpenItem]:
+        return [entry for entry in self._open.values() if entry.approved]
+
+    def adopt(self, item: pb.Item) -> None:
+        """One that an earlier server left open."""
+        self._open[item.id] = OpenItem(
+            item, "" if item.status == item.DETACHED else item.turn_id, None, False
+        )
 
     def put(self, key: str, given: pb.Item, parent_key: str = "") -> OpenItem | None:
         """None if the core has closed the item, so that the agent's word on it comes too late."""
@@ -133,31 +142,32 @@ class Items:
         else:
             self._close(key, status, False)
 
-    def with_descendants(self, keys: Collection[str]) -> set[OpenItem]:
-        found: set[OpenItem] = set()
+    def with_descendants(self, keys: Collection[str]) -> set[str]:
+        """Their ids."""
+        found: set[str] = set()
         for key, entry in self._open.items():  # parents come first
-            if key in keys or entry.parent in found:
-                found.add(entry)
+            if key in keys or (entry.parent and entry.parent.item.id in found):
+                found.add(entry.item.id)
         return found
 
-    def settle(
-        self, turn_id: str, stop_reason: pb.Turn.StopReason.ValueType, going_on: Collection[OpenItem] = ()
+    def close_turn(
+        self, turn_id: str, stop_reason: pb.Turn.StopReason.ValueType, going_on: Collection[str]
     ) -> None:
         """Completes the turn's open items, or marks them as going on without it."""
         self.turn_id, self._latest_turn = "", turn_id
         for key, entry in reversed(list(self._open.items())):
-            if entry.turn_id == turn_id and entry in going_on:
+            if entry.turn_id == turn_id and entry.item.id in going_on:
                 self.flush()
                 entry.item.status = pb.Item.DETACHED
                 self._log.emit(turn_id, item_updated=entry.text.applied_to(entry.item))
                 entry.turn_id = ""
             elif entry.turn_id == turn_id:
-                self._close(key, status_when_cut(entry.item, stop_reason), True)
+                self._close(key, _status_when_cut(entry.item, stop_reason), True)
 
-    def forget_agent(self, stop_reason: pb.Turn.StopReason.ValueType) -> None:
-        """Its process is gone, and with it all its work and the meaning of its keys."""
+    def close_all(self, stop_reason: pb.Turn.StopReason.ValueType) -> None:
+        """The agent's process is gone, and with it all its work and the meaning of its keys."""
         for key, entry in reversed(list(self._open.items())):
-            self._close(key, status_when_cut(entry.item, stop_reason), True)
+            self._close(key, _status_when_cut(entry.item, stop_reason), True)
         self._spent.clear()
         self._replies, self._cut = 0, None
 
@@ -243,7 +253,7 @@ class Items:
             del self._spent[next(iter(self._spent))]
 
 
-def status_when_cut(item: pb.Item, stop_reason: pb.Turn.StopReason.ValueType) -> Status:
+def _status_when_cut(item: pb.Item, stop_reason: pb.Turn.StopReason.ValueType) -> Status:
     """For an item that the agent left open when its turn ended."""
     if stop_reason == pb.Turn.FAILED:
         return pb.Item.FAILED

@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 
 from sandlot import v1 as pb
+from sandlot_server.concurrency import Wakeup
 from sandlot_server.errors import SandlotError, Unavailable
 from sandlot_server.masking.masker import Masker, map_texts
 from sandlot_server.sessions.log.observers import Outbox
 from sandlot_server.sessions.log.truncation import MAX_EVENT_BYTES, content_id, fit
-from sandlot_server.sessions.wakeup import Wakeup
 from sandlot_server.store.contract import Batch, Store
 
 MAX_DELTA_CHARS = 128 << 10  # at four bytes each, still well inside an event
@@ -26,6 +26,7 @@ class Log:
         self.raw: Any = None  # the native message that the next event carries
         self.before_emit: Callable[[], None] = lambda: None
         self.after_emit: Callable[[pb.Event], None] = lambda _: None
+        self.before_commit: Callable[[Batch], None] = lambda _: None
         self.outbox = Outbox()
         self._store = store
         self._session_id = session_id
@@ -38,26 +39,32 @@ class Log:
         self._progress = Wakeup()
 
     def emit(self, turn_id: str = "", **payload: Any) -> pb.Event:
-        """Returns the event as it will be stored: masked, and cut to size."""
+        return self.add(pb.Event(turn_id=turn_id, **payload))
+
+    def add(self, event: pb.Event) -> pb.Event:
+        """Returns the event as it will be stored: numbered, masked, and cut to size."""
         self.before_emit()
-        event = pb.Event(
-            session_id=self._session_id, sequence=self.last_sequence + 1, turn_id=turn_id, **payload
-        )
+        event.session_id, event.sequence = self._session_id, self.last_sequence + 1
         event.time.FromNanoseconds(time.time_ns())
         if self.raw is not None:
             raw, self.raw = self.raw, None
             event.raw_json = msgspec.json.encode(map_texts(raw, self.masker.fragment)).decode()
+        size = self.mask_and_cut(event)
+        self.last_sequence += 1
+        self._batch.events.append(event)
+        self._changed(size)
+        self.after_emit(event)
+        return event
+
+    def mask_and_cut(self, event: pb.Event) -> int:
+        """Returns the size that it had."""
         data = event.SerializeToString()
         if self.masker.found_in(data):
             self.masker.message(event)
             data = event.SerializeToString()
         if len(data) > MAX_EVENT_BYTES:
             fit(event, self.keep)
-        self.last_sequence += 1
-        self._batch.events.append(event)
-        self._changed(len(data))
-        self.after_emit(event)
-        return event
+        return len(data)
 
     def delta(self, turn_id: str, item_id: str, text: str) -> None:
         """Joins text that is masked already to the last delta, while that still waits for its commit."""
@@ -71,9 +78,6 @@ class Log:
         for start in range(0, len(text), MAX_DELTA_CHARS):
             self.emit(turn_id, item_delta={"item_id": item_id, "text": text[start : start + MAX_DELTA_CHARS]})
 
-    def notice(self, turn_id: str, kind: pb.Notice.Kind.ValueType, message: str) -> None:
-        self.emit(turn_id, notice=pb.Notice(kind=kind, message=message))
-
     def keep(self, data: bytes) -> str:
         """Stores content, and returns its id."""
         self._batch.contents[id_ := content_id(data)] = data
@@ -83,6 +87,10 @@ class Log:
     def note(self, name: str, value: bytes) -> None:
         self._batch.notes[name] = value
         self._changed(len(value))
+
+    def commit_soon(self) -> None:
+        """Even with nothing else to commit, for the sake of `before_commit`."""
+        self._changed(0)
 
     @property
     def is_committed(self) -> bool:
@@ -106,6 +114,7 @@ class Log:
             while True:
                 await self._work.until(lambda: not self.is_committed)
                 batch, self._batch, self._backlog, changes = self._batch, Batch(), 0, self._changes
+                self.before_commit(batch)
                 await self.outbox.around(batch.events, partial(self._store.append, self._session_id, batch))
                 self._committed_changes = changes
                 self._progress.notify()

@@ -1,15 +1,10 @@
 """What the core stores beside a session's log. These are part of the stored format: only add fields."""
 
-from typing import TypeVar
-
 import msgspec
 from msgspec import Struct, field
 
-from sandlot_server.store.contract import Store
-
-T = TypeVar("T", bound=Struct)
-
 SESSION_NOTE = "session"
+STATE_NOTE = "state"
 AGENT_SETTINGS = ("agent", "model", "endpoint", "effort")
 
 
@@ -61,7 +56,7 @@ class Snapshot(Struct):
     files: dict[str, list[str]]  # by path under HOME: the ids of its compressed chunks
 
 
-class Moment(Struct):
+class RestorePoint(Struct):
     """What a rewind goes back to."""
 
     checkpoint: str  # of the workspace; empty if there is none
@@ -73,7 +68,7 @@ class Moment(Struct):
 
 class RewindNote(Struct):
     fingerprint: bytes
-    replaced: Moment
+    replaced: RestorePoint
     sequence: int  # of its event; until it is done, of the one before
     done: bool = False
     # What the files in `replaced.checkpoint` became. Empty in Sandlot 0.1, which put a whole checkpoint back.
@@ -104,12 +99,3 @@ def snapshot_note(turn_id: str) -> str:
 
 def encode(note: Struct) -> bytes:
     return msgspec.json.encode(note)
-
-
-async def load(store: Store, session_id: str, name: str, schema: type[T]) -> T | None:
-    data = await store.get_note(session_id, name)
-    return None if data is None else msgspec.json.decode(data, type=schema)
-
-
-async def of_session(store: Store, session_id: str) -> SessionNote:
-    return await load(store, session_id, SESSION_NOTE, SessionNote) or SessionNote()

@@ -1,13 +1,18 @@
-"""Reads what events refer to and do not hold: attachments, cut text, and the text of open items."""
+"""Reads what events refer to and do not hold: attachments, cut text, open items' text, and notes."""
 
 from collections.abc import AsyncIterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from sandlot import v1 as pb
 from sandlot_server.errors import NotFound
 from sandlot_server.sessions.log.item_text import DELTAS_PREFIX, ItemText
+from sandlot_server.sessions.machine import notes
 from sandlot_server.store.contract import Kind, Resource, Store, StoredEvent
 from sandlot_server.store.index import PAYLOAD_NUMBERS
+
+T = TypeVar("T")
 
 PIECE_BYTES = 512 << 10
 _ITEM_PAYLOADS = {number for name, number in PAYLOAD_NUMBERS.items() if name.startswith("item_")}
@@ -101,3 +106,12 @@ def content_ids(event: pb.Event) -> list[str]:
     holder = payload.user_message if isinstance(payload, pb.Item) else payload
     marks = [*event.truncated, *getattr(payload, "truncated", ()), *getattr(holder, "attachments", ())]
     return [mark.content_id for mark in marks if not mark.content_id.startswith(DELTAS_PREFIX)]
+
+
+async def load_note(store: Store, session_id: str, name: str, schema: type[T]) -> T | None:
+    data = await store.get_note(session_id, name)
+    return None if data is None else msgspec.json.decode(data, type=schema)
+
+
+async def session_note(store: Store, session_id: str) -> notes.SessionNote:
+    return await load_note(store, session_id, notes.SESSION_NOTE, notes.SessionNote) or notes.SessionNote()

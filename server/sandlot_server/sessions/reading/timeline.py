@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from sandlot import v1 as pb
 from sandlot_server.sessions.machine import notes
-from sandlot_server.sessions.reading.content import resources, scan
+from sandlot_server.sessions.reading.content import load_note, resources, scan
 from sandlot_server.store.contract import Kind, Store
 from sandlot_server.store.index import PAYLOAD_NUMBERS
 from sandlot_server.workspaces.checkpoints import Move, NoCheckpoint
@@ -88,11 +88,11 @@ class Timeline:
         moment = undone.replaced if undone else await self._moment(rewind.turn_id)
         return moment.checkpoint if moment else ""
 
-    async def _moment(self, turn_id: str) -> notes.Moment | None:
-        return await notes.load(self._store, self._session.id, notes.before_note(turn_id), notes.Moment)
+    async def _moment(self, turn_id: str) -> notes.RestorePoint | None:
+        return await load_note(self._store, self._session.id, notes.before_note(turn_id), notes.RestorePoint)
 
     async def _rewind_note(self, rewind_id: str) -> notes.RewindNote | None:
-        return await notes.load(self._store, self._session.id, notes.rewind_note(rewind_id), notes.RewindNote)
+        return await load_note(self._store, self._session.id, notes.rewind_note(rewind_id), notes.RewindNote)
 
 
 async def _history(store: Store, session: pb.Session) -> AsyncIterator[pb.Event]:

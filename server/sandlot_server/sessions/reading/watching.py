@@ -6,13 +6,12 @@ from typing import NamedTuple
 import anyio
 
 from sandlot import v1 as pb
-from sandlot_server.errors import OutOfRange, ResourceExhausted
-from sandlot_server.sessions.driver.registry import shutting_down
-from sandlot_server.sessions.driver.services import Services
+from sandlot_server.config import Limits
+from sandlot_server.errors import OutOfRange, ResourceExhausted, shutting_down
 from sandlot_server.sessions.reading import paging
 from sandlot_server.sessions.reading.content import scan
 from sandlot_server.sessions.reading.queries import Entries, not_found
-from sandlot_server.store.contract import Kind, StoredEvent, no_such_session
+from sandlot_server.store.contract import Kind, Store, StoredEvent, no_such_session
 from sandlot_server.store.index import PAYLOAD_NUMBERS
 
 _BATCH_EVENTS = 1000
@@ -34,9 +33,9 @@ class Span(NamedTuple):
 
 
 class Watchers:
-    def __init__(self, services: Services) -> None:
-        self._store = services.store
-        self._limits = services.limits
+    def __init__(self, store: Store, limits: Limits) -> None:
+        self._store = store
+        self._limits = limits
         self._count = 0
         self._waiting: set[anyio.CancelScope] = set()
         self._closing = False

@@ -4,9 +4,6 @@ import anyio
 
 from sandlot import v1 as pb
 from sandlot_server.errors import FailedPrecondition, ResourceExhausted
-from sandlot_server.sessions.machine import prompts
-from sandlot_server.sessions.reading.queries import get_turn
-from sandlot_server.sessions.state import SessionState
 from sandlot_server.settings.profiles.similarity import most_similar
 from sandlot_server.store.contract import Store
 
@@ -18,15 +15,13 @@ async def all_of(store: Store, profile: pb.Profile) -> list[pb.Example]:
     return [*profile.examples, *(pb.Example.FromString(data) for _, data in await _marked(store, profile.id))]
 
 
-async def mark(state: SessionState, request: pb.MarkTurnRequest) -> None:
-    store, session = state.services.store, state.session
-    turn = await get_turn(store, session.id, request.turn_id)
+async def mark(store: Store, session: pb.Session, turn: pb.Turn, *, remove: bool) -> None:
     if not session.profile:
         raise FailedPrecondition(
             "NO_PROFILE", "Examples belong to a profile, and the session has none. Create it with `profile`."
         )
     key = f"{session.id}/{turn.id}"
-    if request.remove:
+    if remove:
         await store.delete_record(_kind(session.profile), key)
         return
     example = pb.Example(prompt=turn.prompt, answer=turn.output_text, session_id=session.id, turn_id=turn.id)
@@ -50,20 +45,13 @@ async def forget(store: Store, session: pb.Session) -> None:
             await store.delete_record(_kind(session.profile), key)
 
 
-async def block_for(state: SessionState, turn: pb.Turn) -> str:
-    """The examples most like the turn's task, to go before its prompt."""
-    profile = state.services.profiles.find(state.session.profile)
-    if not (profile and profile.max_examples and (known := await all_of(state.services.store, profile))):
-        return ""
+async def most_alike(store: Store, profile: pb.Profile | None, prompt: str) -> dict[str, pb.Example]:
+    """Those to show before a prompt, by their names."""
+    if not (profile and profile.max_examples and (known := await all_of(store, profile))):
+        return {}
     tasks = [example.prompt for example in known]
-    best = await anyio.to_thread.run_sync(most_similar, turn.prompt, tasks, profile.max_examples)
-    if not best:
-        return ""
-    names = ", ".join(known[at].turn_id or f"examples[{at}]" for at in best)
-    state.log.notice(turn.id, pb.Notice.INFO, f"The agent is shown these examples: {names}.")
-    shown = [f"Task: {known[at].prompt}\nAnswer: {known[at].answer}" for at in best]
-    introduction = "These similar tasks were answered well. Follow their manner, and do not carry them out."
-    return prompts.block("examples", "\n\n".join([introduction, *shown]))
+    best = await anyio.to_thread.run_sync(most_similar, prompt, tasks, profile.max_examples)
+    return {known[at].turn_id or f"examples[{at}]": known[at] for at in best}
 
 
 async def _marked(store: Store, profile_id: str) -> list[tuple[str, bytes]]:

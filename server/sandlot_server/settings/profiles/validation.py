@@ -3,9 +3,9 @@
 from sandlot import v1 as pb
 from sandlot_server.config.messages import mistake
 from sandlot_server.errors import InvalidArgument, PermissionDenied, suggest
-from sandlot_server.sessions.driver.agent.launching import SECRET_REFERENCE
-from sandlot_server.sessions.driver.services import Services
 from sandlot_server.settings import choices, validation
+from sandlot_server.settings.tools import SECRET_REFERENCE
+from sandlot_server.settings.validation import Offerings
 
 _KEY_OF_REASON = {
     "UNKNOWN_AGENT": "agent",
@@ -16,16 +16,16 @@ _KEY_OF_REASON = {
 _CALLERS_SECRET = "a-secret-that-the-caller-will-give"
 
 
-def check_profiles(services: Services) -> None:
-    path = services.profiles.path
-    for profile in services.profiles.all():
-        _try(services, profile.session, f"profiles.{profile.id}")
-    for profile in services.profiles.all():
+def check_profiles(server: Offerings) -> None:
+    path = server.profiles.path
+    for profile in server.profiles.all():
+        _try(server, profile.session, f"profiles.{profile.id}")
+    for profile in server.profiles.all():
         for at, route in enumerate(profile.routes):
             where = f"profiles.{profile.id}.routes[{at}]"
-            target = services.profiles.find(route.profile)
+            target = server.profiles.find(route.profile)
             if target is None:
-                remedy = suggest(route.profile, (each.id for each in services.profiles.all()))
+                remedy = suggest(route.profile, (each.id for each in server.profiles.all()))
                 raise mistake(path, f"{where}.profile", f"there is no such profile. {remedy}")
             if extra := _beyond_a_route(profile, target):
                 raise mistake(
@@ -37,10 +37,10 @@ def check_profiles(services: Services) -> None:
             for field, value in route.ListFields():
                 if isinstance(value, int | float) and not value >= 0:
                     raise mistake(path, f"{where}.{field.name}", "it must be zero or more.")
-            _try(services, choices.applied(profile.session, choices.of(target.session)), where)
+            _try(server, choices.applied(profile.session, choices.of(target.session)), where)
 
 
-def _try(services: Services, given: pb.Session, where: str) -> None:
+def _try(server: Offerings, given: pb.Session, where: str) -> None:
     session = pb.Session()
     session.CopyFrom(given)
     session.ClearField("secrets")
@@ -50,13 +50,13 @@ def _try(services: Services, given: pb.Session, where: str) -> None:
     secrets = {name: _CALLERS_SECRET for value in values for name in SECRET_REFERENCE.findall(value)}
     try:
         if session.sandbox.provider:
-            services.workspaces.check_provider(session.sandbox.provider)
+            server.workspaces.check_provider(session.sandbox.provider)
         if session.agent:  # without one, the rest can be judged only once the caller has named it
-            validation.settle_session(services, session, {**secrets, **given.secrets}, need_keys=False)
+            validation.validate_session(server, session, {**secrets, **given.secrets}, need_keys=False)
     except (InvalidArgument, PermissionDenied) as error:
         if error.reason in _KEY_OF_REASON and not error.message.startswith("retry_policy"):
             where += "" if where.endswith("]") else f".{_KEY_OF_REASON[error.reason]}"
-        raise mistake(services.profiles.path, where, error.message) from None
+        raise mistake(server.profiles.path, where, error.message) from None
 
 
 def _beyond_a_route(router: pb.Profile, target: pb.Profile) -> str:

@@ -1,6 +1,7 @@
 """The part of the Store contract that is PostgreSQL's own."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from typing import Any
@@ -16,7 +17,7 @@ from sandlot_server.store.postgres.database import ERRORS, RETRY_SECONDS, Connec
 from sandlot_server.store.postgres.leases import RENEWALS_PER_LEASE, Member, PostgresLeases
 from sandlot_server.store.postgres.url import check_url
 from sandlot_server.store.postgres.writer import Writer
-from sandlot_server.store.sql import IS_DRAFT, UNSETTLED_SESSIONS, SqlStore, session_exists
+from sandlot_server.store.sql import IS_DRAFT, UNFINISHED_SESSIONS, SqlStore, session_exists
 
 _READERS = 5
 _LEAVE_SECONDS = 2
@@ -81,12 +82,13 @@ class PostgresStore(SqlStore):
         rows = await self._rows("SELECT id FROM sessions WHERE id = ANY(?)", list(map(storable, session_ids)))
         return {session_id for (session_id,) in rows}
 
-    async def unsettled_sessions(self) -> Sequence[str]:
-        sql = f"""{UNSETTLED_SESSIONS} AND NOT EXISTS (
+    async def unfinished_sessions(self) -> Sequence[str]:
+        sql = f"""{UNFINISHED_SESSIONS} AND NOT EXISTS (
                       SELECT FROM leases l JOIN replicas r ON r.name = l.holder
                       WHERE l.sandbox = s.sandbox AND r.name <> ?
                   )"""
-        return [session_id for (session_id,) in await self._rows(sql, self._leases.name)]
+        rows = await self._rows(sql, time.time_ns().to_bytes(8), self._leases.name)
+        return [session_id for (session_id,) in rows]
 
     async def read_content(self, session_id: str, content_id: str, offset: int, size: int) -> bytes | None:
         sql = """SELECT substring(data, part.start, part.size)

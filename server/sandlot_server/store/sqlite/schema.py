@@ -47,6 +47,9 @@ MIGRATIONS = [
         kind TEXT NOT NULL, key TEXT NOT NULL, value BLOB NOT NULL, PRIMARY KEY (kind, key)
     );
     """,
+    """
+    CREATE INDEX wake_times ON notes (value, session) WHERE name = 'wake' AND length(value) > 0;
+    """,
 ]
 
 SESSION_TABLES = ("events", "resources", "contents", "notes")

@@ -75,7 +75,9 @@ class SqliteStore(SqlStore):
         await self._db.write(partial(_rename, draft_id, session_id))
 
     async def delete_session(self, session_id: str) -> None:
-        position = await self._insist(partial(_rename, session_id, DRAFT_PREFIX + uuid.uuid4().hex))
+        position = await self._write_with_reserve(
+            partial(_rename, session_id, DRAFT_PREFIX + uuid.uuid4().hex)
+        )
         self._tails.drop(session_id)
         await self._erase(position)
 
@@ -99,10 +101,10 @@ class SqliteStore(SqlStore):
             return db.execute(sql, (position, _ERASE_ROWS)).rowcount
 
         for table in SESSION_TABLES:
-            while await self._insist(partial(erase_some, table), sync=False) == _ERASE_ROWS:
+            while await self._write_with_reserve(partial(erase_some, table), sync=False) == _ERASE_ROWS:
                 pass
         await self._change("DELETE FROM sessions WHERE position = ?", position)
-        while await self._insist(_give_space_back, alone=True):
+        while await self._write_with_reserve(_give_space_back, alone=True):
             pass
 
     def _commit(self, session_id: str, batch: Batch, changes: Changes) -> asyncio.Future[None]:
@@ -114,9 +116,9 @@ class SqliteStore(SqlStore):
         return self._db.write(partial(_append, session_id, batch, changes), sync=sync)
 
     async def _change(self, sql: str, *values: object) -> int:
-        return await self._insist(lambda db: db.execute(sql, values).rowcount)
+        return await self._write_with_reserve(lambda db: db.execute(sql, values).rowcount)
 
-    async def _insist(self, work: Work[int], *, alone: bool = False, sync: bool = True) -> int:
+    async def _write_with_reserve(self, work: Work[int], *, alone: bool = False, sync: bool = True) -> int:
         """For writes that are small or free space. One that finds the disk full frees the reserve."""
         with suppress(ResourceExhausted):
             return await self._db.write(work, alone=alone, sync=sync)

@@ -1,14 +1,13 @@
 """Gets everything ready for one run of a session's agent: its program, its HOME and its way to the model."""
 
 import json
-import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Adapter, Feature, Launch, Setup
-from sandlot_server.errors import InvalidArgument, NotFound
+from sandlot_server.errors import NotFound
 from sandlot_server.repository.loading import Loaded, load
 from sandlot_server.sandboxes.contract import Command, Home, Sandbox
 from sandlot_server.sessions.driver.agent.login import Login
@@ -16,12 +15,10 @@ from sandlot_server.sessions.driver.agent.model_calls import ModelCalls, relayed
 from sandlot_server.sessions.driver.agent.model_keys import without_keys
 from sandlot_server.sessions.driver.agent.snapshots import Snapshots
 from sandlot_server.sessions.driver.agent.tools import offer_tools
+from sandlot_server.sessions.driver.examiner import Examiner
+from sandlot_server.sessions.driver.live_session import LiveSession
 from sandlot_server.sessions.driver.services import Services
-from sandlot_server.sessions.permissions.requests import Requests
-from sandlot_server.sessions.state import SessionState
-from sandlot_server.settings.tools import mistake_in_values
-
-SECRET_REFERENCE = re.compile(r"\$\{(\w+)\}")
+from sandlot_server.settings.tools import with_secrets
 
 
 @dataclass(frozen=True)
@@ -39,13 +36,13 @@ class Prepared:
 
 @asynccontextmanager
 async def prepare(
-    state: SessionState, requests: Requests, snapshots: Snapshots, calls: ModelCalls
+    live: LiveSession, examiner: Examiner, snapshots: Snapshots, calls: ModelCalls
 ) -> AsyncIterator[Prepared]:
-    services, adapter, secrets = state.services, state.adapter, state.secrets()
-    session = with_secrets(state.session, secrets)
+    services, adapter, secrets = live.services, live.adapter, live.secrets()
+    session = with_secrets(live.state.session, secrets)
 
     def progress(step: str) -> None:
-        state.announce(pb.Notice(kind=pb.Notice.INSTALL, message=step))
+        live.announce(pb.Notice(kind=pb.Notice.INSTALL, message=step))
 
     await _require_runnable(services, session.sandbox_id, session.agent)
     sandbox = await services.workspaces.open(session.sandbox_id, session.id)
@@ -53,21 +50,21 @@ async def prepare(
         program = await services.catalog.ensure_inside(adapter.id, sandbox, folder, progress)
     else:
         program = await services.catalog.ensure(adapter.id, progress)
-    loaded = await load(state, sandbox)
+    loaded = await load(services.workspaces, live.state.session, adapter, sandbox)
     for warning in loaded.warnings:
-        state.announce(pb.Notice(kind=pb.Notice.WARNING, message=warning))
+        live.announce(pb.Notice(kind=pb.Notice.WARNING, message=warning))
     if Feature.SYSTEM_PROMPT in adapter.native:
         session.system_prompt = "\n\n".join(filter(None, [session.system_prompt, loaded.instructions]))
     home = await sandbox.home(session.id)
     await snapshots.restore_if_missing(home.files)
     await _write_skills(adapter, session, home)
 
-    env = await without_keys(state, {**({} if adapter.outside else program.env), **session.env, **secrets})
-    endpoint, login = None, Login(state, home.files, ())
+    env = await without_keys(live, {**({} if adapter.outside else program.env), **session.env, **secrets})
+    endpoint, login = None, Login(live, home.files, ())
     if session.endpoint:
         endpoint = await services.endpoints.resolve(session.endpoint, adapter.apis, secrets)
     elif services.catalog.config(adapter.id).use_login:
-        login = Login(state, home.files, adapter.login_paths)
+        login = Login(live, home.files, adapter.login_paths)
         await login.lend()
     elif key := services.environ.get(adapter.key_variable):
         env.setdefault(adapter.key_variable, key)
@@ -88,16 +85,16 @@ async def prepare(
 
     async with (
         services.workspaces.access(
-            session.sandbox_id, state.announce, session.id, has_login=has_login
+            session.sandbox_id, live.announce, session.id, has_login=has_login
         ) as access,
-        relayed(state, endpoint, place, calls) as endpoint,
+        relayed(live, endpoint, place, calls) as endpoint,
         offer_tools(
-            state, requests, list(session.mcp_servers), api, sandbox, command_with({}), place
+            live, examiner, list(session.mcp_servers), api, sandbox, command_with({}), place
         ) as servers,
     ):
         session.ClearField("mcp_servers")
         session.mcp_servers.extend(servers)
-        conversation = state.note.conversation
+        conversation = live.state.note.conversation
         resume_token = conversation.resume_token if conversation.begun else ""
         setup = Setup(
             session,
@@ -134,25 +131,6 @@ async def require_runnable(services: Services, session: pb.Session) -> None:
 async def _require_runnable(services: Services, sandbox_id: str, agent_id: str) -> None:
     if not services.catalog.get(agent_id).outside:
         await services.workspaces.require_native_programs(sandbox_id, agent_id)
-
-
-def with_secrets(session: pb.Session, secrets: Mapping[str, str]) -> pb.Session:
-    """A copy whose MCP servers have the secrets that they refer to. Raises if one is missing."""
-    filled = pb.Session()
-    filled.CopyFrom(session)
-    for number, server in enumerate(filled.mcp_servers):
-        for values in (server.env, server.headers):
-            for name, value in list(values.items()):
-                try:
-                    values[name] = SECRET_REFERENCE.sub(lambda match: secrets[match[1]], value)
-                except KeyError as missing:
-                    cause = f"mcp_servers[{number}] refers to ${{{missing.args[0]}}}."
-                    raise InvalidArgument(
-                        "BAD_SETTING", f"{cause} Add that to the session's `secrets`."
-                    ) from None
-        if mistake := mistake_in_values(server):
-            raise InvalidArgument("BAD_SETTING", f"mcp_servers[{number}] {mistake}")
-    return filled
 
 
 async def _write_skills(adapter: Adapter, session: pb.Session, home: Home) -> None:

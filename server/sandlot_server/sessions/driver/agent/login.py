@@ -15,7 +15,7 @@ import anyio
 
 from sandlot_server.errors import FailedPrecondition, NotFound, SandlotError
 from sandlot_server.sandboxes.contract import FileInfo, Files
-from sandlot_server.sessions.state import SessionState
+from sandlot_server.sessions.driver.live_session import LiveSession
 
 _RECORD_KIND = "login"
 _MAX_BYTES = 1 << 20
@@ -27,8 +27,8 @@ _RENEWABLE_VALUE = re.compile(r"[\w.~+/=:-]+", re.ASCII)  # some agents would ru
 class Login:
     """With no paths, it does nothing."""
 
-    def __init__(self, state: SessionState, home: Files, paths: Sequence[str]) -> None:
-        self._state = state
+    def __init__(self, live: LiveSession, home: Files, paths: Sequence[str]) -> None:
+        self._live = live
         self._home = home
         self._paths = paths
         self._seen: dict[str, FileInfo] = {}
@@ -54,7 +54,7 @@ class Login:
                     self._seen[path] = info
 
     async def _reconcile(self, path: str, *, starting: bool = False) -> None:
-        services, home = self._state.services, self._home
+        services, home = self._live.services, self._home
         # Beside the copy: the digest of the login that it was made from.
         marker, record_key = f"{path}.origin", _digest(path.encode()).decode()
         async with self._lock:
@@ -70,7 +70,7 @@ class Login:
                     origin, _, renewal = services.vault.unseal(record).partition(b"\n")
                     current = renewal if origin == _digest(users) else users
             held, is_current = await self._read(path), await self._read(marker) == _digest(current)
-            self._state.keep_masking(_TOKEN.findall((current + held).decode(errors="replace")))
+            self._live.keep_masking(_TOKEN.findall((current + held).decode(errors="replace")))
             if is_current and (renewed := _renewed(current, held)) != current:
                 sealed = services.vault.seal(_digest(users) + b"\n" + renewed)
                 await services.store.put_record(_RECORD_KIND, record_key, sealed)

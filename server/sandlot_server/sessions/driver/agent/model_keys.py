@@ -5,20 +5,20 @@ from contextlib import suppress
 
 from sandlot import v1 as pb
 from sandlot_server.errors import InvalidArgument
+from sandlot_server.sessions.driver.live_session import LiveSession
 from sandlot_server.sessions.driver.services import Services
-from sandlot_server.sessions.state import SessionState
 from sandlot_server.settings import choices
 
 
-async def without_keys(state: SessionState, variables: Mapping[str, str]) -> dict[str, str]:
+async def without_keys(live: LiveSession, variables: Mapping[str, str]) -> dict[str, str]:
     """An agent with no endpoint finds its model by itself, and may need any of them."""
-    session, endpoints, secrets = state.session, state.services.endpoints, state.secrets()
+    session, endpoints, secrets = live.state.session, live.services.endpoints, live.secrets()
     if not session.endpoint:
         return dict(variables)
     # A child has its ancestors' secrets, and does not know which of them are their keys.
-    names = None if session.inherited_policies else set(_endpoints_in_reach(state.services, session))
+    names = None if session.inherited_policies else set(_endpoints_in_reach(live.services, session))
     keys = endpoints.keys_among(secrets, names)
-    keys.add((await endpoints.resolve(session.endpoint, state.adapter.apis, secrets)).api_key)
+    keys.add((await endpoints.resolve(session.endpoint, live.adapter.apis, secrets)).api_key)
     return {name: value for name, value in variables.items() if value.strip() not in keys}
 
 

@@ -12,8 +12,9 @@ from anyio.abc import TaskGroup
 
 from sandlot import v1 as pb
 from sandlot_server.agents.catalog import ACP
-from sandlot_server.agents.contract import Channel, Garbage, Json, Translator
+from sandlot_server.agents.contract import Channel, Garbage, Json, Prompt, Translator
 from sandlot_server.agents.json_lines import open_json_lines
+from sandlot_server.concurrency import Wakeup
 from sandlot_server.errors import SandlotError, first_cause
 from sandlot_server.repository.loading import Loaded, load
 from sandlot_server.sandboxes.commands import shell_exit_code
@@ -22,9 +23,9 @@ from sandlot_server.sessions.driver.agent.launching import Prepared, prepare
 from sandlot_server.sessions.driver.agent.login import Login
 from sandlot_server.sessions.driver.agent.output import AgentOutput
 from sandlot_server.sessions.driver.agent.snapshots import Snapshots
-from sandlot_server.sessions.permissions.requests import Requests
-from sandlot_server.sessions.state import SessionState
-from sandlot_server.sessions.wakeup import Wakeup
+from sandlot_server.sessions.driver.examiner import Examiner
+from sandlot_server.sessions.driver.live_session import LiveSession
+from sandlot_server.sessions.machine import effects, inputs
 
 _STDERR_TAIL_BYTES = 4096
 _TERMINATE_SECONDS = 2  # between SIGTERM and SIGKILL
@@ -35,14 +36,12 @@ logger = structlog.get_logger()
 
 
 class AgentProcess:
-    def __init__(self, state: SessionState, requests: Requests, snapshots: Snapshots) -> None:
-        self.output = AgentOutput(state, requests, self._send, self.tell, self.stop)
-        self.ended = False
+    def __init__(self, live: LiveSession, examiner: Examiner, snapshots: Snapshots) -> None:
+        self.output = AgentOutput(live, self)
         self.stopping = False
-        self.error: pb.TurnError | None = None  # why it ended, unless it was simply told to
         self.last_heard = anyio.current_time()
-        self._state = state
-        self._requests = requests
+        self._live = live
+        self._examiner = examiner
         self._snapshots = snapshots
         self._scope = anyio.CancelScope()
         self._prepared: Prepared | None = None
@@ -56,10 +55,6 @@ class AgentProcess:
         self._translating = False
 
     @property
-    def usable(self) -> bool:
-        return self.output.is_ready and not self.stopping
-
-    @property
     def home(self) -> Home:
         assert self._prepared
         return self._prepared.home
@@ -71,27 +66,50 @@ class AgentProcess:
         return self._prepared.loaded
 
     async def is_outdated(self) -> bool:
-        """Whether a new process would get something else from the repository. Raises if none could start."""
-        assert self._prepared
-        return await load(self._state, self._prepared.sandbox) != self._prepared.loaded
+        """Whether a new process would get something else from the repository. It also renews the login."""
+        live, prepared = self._live, self._prepared
+        assert prepared
+        await prepared.login.refresh()
+        with suppress(SandlotError):  # the next start meets it again, and reports it
+            now = await load(live.services.workspaces, live.state.session, live.adapter, prepared.sandbox)
+            return now != prepared.loaded
+        return True
 
     async def fall_silent(self) -> None:
         """ACP does not tie output to a prompt, and some agents send the last of it after their answer."""
-        config = self._state.services.catalog.config(self._state.session.agent)
+        config = self._live.services.catalog.config(self._live.state.session.agent)
         if config.protocol.lower() == ACP and self.output.has_finished_a_prompt:
             with anyio.move_on_after(10 * config.late_output_seconds):  # it may have work that goes on
                 while (quiet := self.last_heard + config.late_output_seconds) > anyio.current_time():
                     await anyio.sleep_until(quiet)
 
-    async def refresh_login(self) -> None:
-        assert self._prepared
-        await self._prepared.login.refresh()
+    async def list_models(self) -> Sequence[pb.Model] | None:
+        self.tell(lambda translator: translator.list_models())
+        with anyio.move_on_after(self._live.services.limits.start_seconds):
+            await self.output.models_listed.wait()
+        return self.output.models
 
-    def stop(self, error: pb.TurnError | None = None) -> None:
+    def signal(self, effect: effects.Signal) -> None:
+        match effect:
+            case effects.SendPrompt(text, images):
+                self._live.items.turn_id = self._live.state.turn_id
+                self.tell(lambda translator: translator.prompt(Prompt(text, images)))
+            case effects.SendSteering(text):
+                self.tell(lambda translator: translator.steer(Prompt(text)))
+            case effects.Interrupt():
+                self.tell(self._interrupt)
+            case effects.StopAgent():
+                self.stopping = True
+                self._scope.cancel()
+
+    def fail(self, error: pb.TurnError, *, cannot_resume: bool = False) -> None:
         if not self.stopping:
-            self.stopping, self.error = True, error
-            self._scope.cancel()
-            self._state.changed.notify()
+            self.signal(effects.StopAgent())
+            self._live.submit(inputs.AgentFailed(error, cannot_resume))
+
+    def send(self, message: Json) -> None:
+        self._outbox.append(message)
+        self._outbox_filled.notify()
 
     def tell(self, action: Callable[[Translator], None]) -> None:
         """Calls the translator, though never from inside one of its own calls."""
@@ -106,14 +124,14 @@ class AgentProcess:
                     action(self._translator)
                 except Exception as error:
                     self._crashed(error)
-        self._state.items.flush()
+        self._live.items.flush()
         self._translating = False
 
-    async def run(self) -> None:
+    async def run(self) -> inputs.AgentExited:
         try:
             with self._scope:
                 async with (
-                    prepare(self._state, self._requests, self._snapshots, self.output.calls) as prepared,
+                    prepare(self._live, self._examiner, self._snapshots, self.output.calls) as prepared,
                     anyio.create_task_group() as tasks,
                 ):
                     self._prepared = prepared
@@ -126,12 +144,11 @@ class AgentProcess:
                     tasks.cancel_scope.cancel()
         except Exception as error:
             self._crashed(first_cause(error))
-        finally:
-            self.ended = self.stopping = True
-            self._state.changed.notify()
+        self.output.models_listed.set()
+        return inputs.AgentExited()
 
     async def _converse(self, prepared: Prepared, tasks: TaskGroup) -> None:
-        self._translator = self._state.adapter.translator(prepared.setup, self.output)
+        self._translator = self._live.adapter.translator(prepared.setup, self.output)
         tasks.start_soon(self._limit_start)
 
         async def spawn(env: Mapping[str, str] | None = None) -> Process:
@@ -148,7 +165,7 @@ class AgentProcess:
             prepared.sandbox,
             prepared.home,
             prepared.command,
-            self._state.services.limits.max_line_bytes,
+            self._live.services.limits.max_line_bytes,
             spawn,
         )
         with anyio.CancelScope() as conversation:
@@ -159,7 +176,7 @@ class AgentProcess:
                     await self._read(channel, prepared.login)
             except* _PIPE_CLOSED:
                 pass
-        self.stop(await self._explain_exit())
+        self.fail(await self._explain_exit())
 
     async def _read(self, channel: Channel, login: Login) -> None:
         while True:
@@ -167,15 +184,15 @@ class AgentProcess:
             await login.notice_renewal()
             self.last_heard = anyio.current_time()
             self.tell(lambda translator: self._translate(translator, messages))  # noqa: B023
-            await self._state.log.drain()
+            await self._live.log.drain()
             await anyio.lowlevel.checkpoint()
 
     def _translate(self, translator: Translator, messages: Sequence[Json | Garbage]) -> None:
-        log, output, keep_raw = self._state.log, self.output, self._state.session.include_raw
+        log, output, keep_raw = self._live.log, self.output, self._live.state.session.include_raw
         for message in messages:
             if isinstance(message, Garbage):
                 text = log.masker.fragment(message.text)
-                log.emit(self._state.turn_id, unmapped=pb.Unmapped(reason=message.reason, text=text))
+                log.emit(self._live.state.turn_id, unmapped=pb.Unmapped(reason=message.reason, text=text))
                 continue
             output.message = message
             if keep_raw:
@@ -185,13 +202,15 @@ class AgentProcess:
             except Exception as error:
                 output.unmapped(f"could not be translated: {type(error).__name__}: {error}"[:500])
             if keep_raw:
-                self._state.items.flush()
+                self._live.items.flush()
                 log.raw = None
         output.message = None
 
-    def _send(self, message: Json) -> None:
-        self._outbox.append(message)
-        self._outbox_filled.notify()
+    def _interrupt(self, translator: Translator) -> None:
+        if self._deferred:  # refusals of requests come first, since none may follow
+            self._deferred.append(self._interrupt)
+        elif (turn := self._live.state.turn) and turn.is_prompting:
+            translator.interrupt()
 
     async def _write(self, channel: Channel) -> None:
         with suppress(*_PIPE_CLOSED):  # its exit is reported by the reader
@@ -200,9 +219,9 @@ class AgentProcess:
                 message = self._outbox.popleft()
                 if edits := self.output.allowed_edits:
                     self.output.allowed_edits = []
-                    await self._state.before_edits(edits)
+                    await self._live.before_edits(edits)
                 # The agent must not act on a prompt or a decision that a crash could still lose.
-                await self._state.log.committed()
+                await self._live.log.committed()
                 await channel.send(message)
 
     async def _read_stderr(self, process: Process) -> None:
@@ -218,13 +237,13 @@ class AgentProcess:
         conversation.deadline = anyio.current_time() + _LAST_OUTPUT_SECONDS
 
     async def _limit_start(self) -> None:
-        seconds = self._state.services.limits.start_seconds
+        seconds = self._live.services.limits.start_seconds
         await anyio.sleep(seconds)
         if not self.output.is_ready:
             message = f"The agent did not finish its handshake in {seconds:g} s (limits.start_seconds)."
             error = pb.TurnError(kind=pb.TurnError.STALLED, message=message, stderr_tail=self._stderr_tail())
             error.retryable = True
-            self.stop(error)
+            self.fail(error)
 
     async def _explain_exit(self) -> pb.TurnError:
         error = pb.TurnError(kind=pb.TurnError.AGENT_EXITED, retryable=self.output.is_ready)
@@ -239,7 +258,7 @@ class AgentProcess:
         when = "" if self.output.is_ready else " before it was ready"
         last_words = "".join(f": {line[:300]}" for line in error.stderr_tail.strip().splitlines()[-1:])
         error.message = f"The agent {how}{when}{last_words or '.'}"
-        if (refusal := self._state.adapter.key_refused) and refusal in error.stderr_tail:
+        if (refusal := self._live.adapter.key_refused) and refusal in error.stderr_tail:
             error.kind, error.retryable = pb.TurnError.AUTH, False
         return error
 
@@ -252,16 +271,16 @@ class AgentProcess:
                 await self._process.aclose()
 
     def _stderr_tail(self) -> str:
-        return self._state.log.masker.text(self._stderr.decode(errors="replace"))[-_STDERR_TAIL_BYTES:]
+        return self._live.log.masker.text(self._stderr.decode(errors="replace"))[-_STDERR_TAIL_BYTES:]
 
     def _crashed(self, error: BaseException) -> None:
         if not isinstance(error, SandlotError):
-            trace = self._state.log.masker.traceback(error)
-            logger.error("the agent's adapter failed", session=self._state.session.id, exception=trace)
+            trace = self._live.log.masker.traceback(error)
+            logger.error("the agent's adapter failed", session=self._live.state.session.id, exception=trace)
         kind = pb.TurnError.AGENT_ERROR if self.output.is_ready else pb.TurnError.START_FAILED
         if isinstance(error, SandlotError) and error.reason == "DISK_FULL":
             kind = pb.TurnError.STORAGE
-        self.stop(
+        self.fail(
             pb.TurnError(
                 kind=kind, message=str(error) or type(error).__name__, stderr_tail=self._stderr_tail()
             )

@@ -2,22 +2,28 @@
 
 import importlib
 import json
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import OWN_MCP_SERVER, Adapter, Feature, Json
+from sandlot_server.policy.own_tools import DELEGATE, full_name, own_tool_names
+from sandlot_server.policy.uses import arguments_of
 from sandlot_server.sandboxes.contract import Command, Sandbox
+from sandlot_server.sessions.driver.agent.output import permission_request
+from sandlot_server.sessions.driver.examiner import Examiner
+from sandlot_server.sessions.driver.live_session import LiveSession
 from sandlot_server.sessions.log.ids import new_id
-from sandlot_server.sessions.permissions.requests import Requests
-from sandlot_server.sessions.state import SessionState
+from sandlot_server.sessions.machine import delegation, inputs
+from sandlot_server.sessions.machine.requests import ALLOWING, ID_PREFIXES
+from sandlot_server.sessions.machine.state import DelegateCall, Task
 from sandlot_server.settings import structured_output
 from sandlot_server.settings.delegate_tool import delegate_tool
-from sandlot_server.settings.tools import DELEGATE, full_name, own_tool_names
 
 if TYPE_CHECKING:
     from mcp_types import CallToolResult
@@ -27,6 +33,9 @@ if TYPE_CHECKING:
 Handler = Callable[[Json], Awaitable[tuple[str, bool]]]
 
 
+_CANCELLED = "The call was cancelled."
+
+
 class Result(NamedTuple):
     text: str
     is_error: bool = False
@@ -34,8 +43,8 @@ class Result(NamedTuple):
 
 @asynccontextmanager
 async def offer_tools(
-    state: SessionState,
-    requests: Requests,
+    live: LiveSession,
+    examiner: Examiner,
     servers: Sequence[pb.McpServer],
     api: str,
     sandbox: Sandbox,
@@ -46,7 +55,7 @@ async def offer_tools(
 
     `servers` start in `sandbox`, with the variables of `command`. `place` is where the agent's process runs.
     """
-    if not (servers or own_tool_names(state.session)):
+    if not (servers or own_tool_names(live.state.session)):
         yield []
         return
     # The MCP package takes a second to load, in which other sessions should go on.
@@ -55,10 +64,10 @@ async def offer_tools(
     from sandlot_server.tools.transports import Surroundings
 
     def report(message: str) -> None:
-        state.announce(pb.Notice(kind=pb.Notice.MCP_SERVER_FAILED, message=message))
+        live.announce(pb.Notice(kind=pb.Notice.MCP_SERVER_FAILED, message=message))
 
-    services = state.services
-    record = await services.workspaces.get(state.session.sandbox_id)
+    services = live.services
+    record = await services.workspaces.get(live.state.session.sandbox_id)
     surroundings = Surroundings(
         sandbox,
         record,
@@ -66,10 +75,10 @@ async def offer_tools(
         command,
         services.limits.max_line_bytes,
         services.environ,
-        lambda text: state.log.masker.text(text),
+        lambda text: live.log.masker.text(text),
     )
-    own = [await _own_server(state, requests)] if own_tool_names(state.session) else []
-    gateway = Gateway(api, len(own_tool_names(state.session)), report)
+    own = [await _own_server(live, examiner)] if own_tool_names(live.state.session) else []
+    gateway = Gateway(api, len(own_tool_names(live.state.session)), report)
     async with (
         gateway.connected(servers, surroundings, services.limits.mcp_start_seconds) as stand_ins,
         AsyncExitStack() as stack,
@@ -78,23 +87,24 @@ async def offer_tools(
         for server in (*stand_ins, *own):
             await stack.enter_async_context(server.running())
             port = await stack.enter_async_context(place.expose(server.serve))
-            offered.append(_as_it_can_use(state.adapter, server.seen_at(port)))
+            offered.append(_as_it_can_use(live.adapter, server.seen_at(port)))
         yield offered
 
 
-async def _own_server(state: SessionState, requests: Requests) -> "McpServer":
+async def _own_server(live: LiveSession, examiner: Examiner) -> "McpServer":
     from sandlot_server.tools.mcp_server import McpServer, described, text_result
 
+    session = live.state.session
     tools: dict[str, tuple[pb.Tool, Handler]] = {
-        tool.name: (tool, partial(_ask_caller, state, requests, tool)) for tool in state.session.tools
+        tool.name: (tool, partial(_ask_caller, live, tool)) for tool in session.tools
     }
-    if state.session.HasField("delegation") and state.delegate:
-        tools[DELEGATE] = delegate_tool(state.session.delegation, state.services.profiles), state.delegate
+    if session.HasField("delegation"):
+        tools[DELEGATE] = delegate_tool(session.delegation, live.services.profiles), partial(_delegate, live)
 
     async def call(name: str, arguments: Json) -> "CallToolResult":
         if name not in tools:
             return text_result(f"There is no tool {name[:100]!r}.", True)
-        return text_result(*await _checked(requests, *tools[name], arguments))
+        return text_result(*await _checked(live, examiner, *tools[name], arguments))
 
     server = McpServer(OWN_MCP_SERVER, call)
     await server.offer([described(tool) for tool, _ in tools.values()])
@@ -107,29 +117,56 @@ def _as_it_can_use(adapter: Adapter, server: pb.McpServer) -> pb.McpServer:
     return server
 
 
-async def _checked(requests: Requests, tool: pb.Tool, run: Handler, arguments: Json) -> Result:
+async def _checked(
+    live: LiveSession, examiner: Examiner, tool: pb.Tool, run: Handler, arguments: Json
+) -> Result:
     if mistake := await anyio.to_thread.run_sync(
         structured_output.mistake_in, arguments, tool.input_schema_json
     ):
         return Result(f"The arguments do not meet the tool's schema: {mistake}", True)
     input_json = json.dumps(arguments, ensure_ascii=False)
     call = pb.ToolCall(name=full_name(tool.name), category=pb.ToolCall.MCP, input_json=input_json)
-    if refusal := await requests.refusal_of_own_call(call):
+    if refusal := await _refusal(live, examiner, call):
         return Result(refusal, True)
     return Result(*await run(arguments))
 
 
-async def _ask_caller(state: SessionState, requests: Requests, tool: pb.Tool, arguments: Json) -> Result:
-    key, closed = new_id("mcp"), list[pb.ToolRequest]()
-    requests.call_tool(key, tool, json.dumps(arguments, ensure_ascii=False), closed.append)
-    try:
-        await state.changed.until(lambda: all(each.key != key for each in requests.pending.values()))
-    finally:
-        requests.cancel(lambda pending: pending.key == key, reply=False)
-    await state.log.committed()  # the agent must not act on an answer that a crash could still lose
-    match closed:
-        case [request] if request.state == request.ANSWERED:
-            return Result(request.output, request.is_error)
-        case [request] if request.state == request.EXPIRED:
-            return Result(f"Nobody answered within {tool.timeout.ToNanoseconds() / 1e9:g} s.", True)
-    return Result("The call was cancelled.", True)
+async def _refusal(live: LiveSession, examiner: Examiner, call: pb.ToolCall) -> str:
+    """Why the call must not run; empty if it may.
+
+    The agent's commands can reach these tools too, so an approval counts once, for the call it showed.
+    """
+    answer = examiner.verdict(call, await examiner.facts(call)).answer
+    if not answer.decision:
+        for entry in live.items.approved():
+            shown = entry.approved or pb.ToolCall()
+            if shown.name == call.name and (
+                not shown.input_json or arguments_of(shown) == arguments_of(call)
+            ):
+                entry.approved = None
+                return ""
+        answer = await _ask(live, permission_request(call)) or pb.PermissionRequest(message=_CANCELLED)
+    return "" if answer.decision in ALLOWING else answer.message or "The user did not allow this."
+
+
+async def _ask_caller(live: LiveSession, tool: pb.Tool, arguments: Json) -> Result:
+    request = pb.ToolRequest(name=tool.name, input_json=json.dumps(arguments, ensure_ascii=False))
+    closed = await _ask(live, request, tool.timeout.ToNanoseconds()) or pb.ToolRequest()
+    if closed.state == closed.ANSWERED:
+        return Result(closed.output, closed.is_error)
+    late = f"Nobody answered within {tool.timeout.ToNanoseconds() / 1e9:g} s."
+    return Result(late if closed.state == closed.EXPIRED else _CANCELLED, True)
+
+
+async def _ask(live: LiveSession, resource: Any, timeout_ns: int = 0) -> Any:
+    resource.id, resource.turn_id = new_id(ID_PREFIXES[type(resource)]), live.items.turn_id
+    return await live.ask(resource.id, inputs.Asked(resource, timeout_ns=timeout_ns))
+
+
+async def _delegate(live: LiveSession, arguments: Json) -> tuple[str, bool]:
+    room, ancestor, call_id = math.inf, live.parent, new_id("delegate")
+    while ancestor:
+        room, ancestor = min(room, delegation.room(ancestor.state)), ancestor.parent
+    tasks = [Task(each["profile"], each["prompt"]) for each in arguments["tasks"]]
+    call = DelegateCall(tasks, arguments.get("parallel", False))
+    return await live.ask(call_id, inputs.Delegate(call_id, call, room)) or (_CANCELLED, True)

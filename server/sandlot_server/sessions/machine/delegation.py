@@ -1,0 +1,141 @@
+"""A parent's side of its children's tasks: usage and requests come up, and answers go down."""
+
+import json
+
+from sandlot import v1 as pb
+from sandlot_server.policy.own_tools import DELEGATE
+from sandlot_server.sessions.machine import budget, effects, inputs, prompts, requests, usage
+from sandlot_server.sessions.machine.state import DELEGATED_TURN, DelegateCall, Request, State, Task, Turn
+from sandlot_server.sessions.machine.transition import Transition
+
+_MAX_ANSWER_CHARS = 20_000
+
+
+def room(state: State) -> int:
+    """How many more tasks it and its descendants may delegate in this turn."""
+    return state.session.delegation.max_children - (state.turn.children if state.turn else 0)
+
+
+def called(t: Transition, asked: inputs.Delegate) -> None:
+    turn, count = t.state.turn, len(asked.call.tasks)
+    if turn is None or not turn.is_prompting or turn.stop:
+        refusal = "Tasks can be delegated only during a turn."
+    elif t.state.session.mode == pb.Session.PLAN:
+        refusal = "Nothing can be delegated in plan mode. Propose a plan instead."
+    elif count > (left := min(room(t.state), asked.room)):
+        refusal = f"Only {left} more task(s) may be delegated in this turn (delegation.max_children)."
+    else:
+        turn.delegate_calls[asked.id] = asked.call
+        child_delegated(t, inputs.ChildDelegated(count))
+        return
+    t.effects.append(effects.Reply(asked.id, (refusal, True)))
+
+
+def advance(t: Transition, turn: Turn) -> None:
+    for call_id, call in list(turn.delegate_calls.items()):
+        for task in call.tasks:
+            is_wanted = turn.is_prompting and not (turn.stop or call.abandoned)
+            if not task.child_id and is_wanted:
+                _begin(t, turn, task)
+            elif _is_running(task) and not (is_wanted or task.aborted):
+                task.aborted = True
+                t.effects.append(effects.ToChild(task.child_id, inputs.CancelTurn(DELEGATED_TURN)))
+            if not (call.parallel or _is_completed(task)):
+                break
+        if not any(map(_is_running, call.tasks)):
+            del turn.delegate_calls[call_id]
+            t.effects.append(effects.Reply(call_id, _result(call)))
+            if t.state.agent:
+                t.state.agent.heard = t.now.monotonic
+
+
+def child_created(t: Transition, created: inputs.ChildCreated) -> None:
+    if task := _find(t, created.child_id):
+        task.created = True
+        t.emit(t.state.turn_id, item_updated=_item(t, task))
+
+
+def task_ended(t: Transition, ended: inputs.TaskEnded) -> None:
+    if (task := _find(t, ended.child_id)) is None:
+        return
+    requests.cancel(t, lambda request: request.child_id == ended.child_id, reply=False)
+    its, item = ended.turn, _item(t, task)
+    outcome = pb.Turn.StopReason.Name(its.stop_reason or pb.Turn.CANCELLED)
+    task.report = {"outcome": outcome, "answer": prompts.shorten(its.output_text, _MAX_ANSWER_CHARS)}
+    task.report |= {"session_id": task.child_id} if task.created else {}
+    task.report |= {"error": its.error.message} if its.error.message else {}
+    item.tool_call.output = its.error.message or its.output_text
+    item.status = pb.Item.Status.Value(outcome if outcome in ("COMPLETED", "CANCELLED") else "FAILED")
+    t.emit(item.turn_id, item_completed=item)
+
+
+def child_request(t: Transition, message: inputs.ChildRequest) -> None:
+    """Whoever watches the parent sees what the child waits for, and can answer there."""
+    resource, task = message.resource, _find(t, message.child_id)
+    twin = next((it for it in t.state.requests.values() if it.child_request_id == resource.id), None)
+    if twin and resource.state != resource.PENDING:
+        requests.close(t, twin, resource, reply=False)
+    elif not twin and resource.state == resource.PENDING and task and not task.aborted:
+        twin = Request(resource, grant_keys=message.grant_keys, from_agent=False, child_id=task.child_id)
+        twin.child_request_id, resource.id = resource.id, t.new_id(requests.ID_PREFIXES[type(resource)])
+        resource.turn_id = t.state.turn_id
+        resource.child_session_id = resource.child_session_id or task.child_id
+        if not isinstance(resource, pb.ToolRequest):
+            resource.item_id = task.item_id
+        if isinstance(resource, pb.PermissionRequest):
+            resource.MergeFrom(requests.granted(t, twin))
+        timeout_ns = resource.expire_time.ToNanoseconds() - resource.create_time.ToNanoseconds()
+        requests.open_request(t, twin, max(0, timeout_ns))
+
+
+def child_usage(t: Transition, message: inputs.ChildUsage) -> None:
+    message.total.ClearField("working_time")
+    if (task := _find(t, message.child_id)) and message.total != task.counted:
+        gained, task.counted = usage.difference(message.total, task.counted), message.total
+        budget.charge(t, gained)
+        budget.check(t)
+
+
+def child_delegated(t: Transition, message: inputs.ChildDelegated) -> None:
+    if t.state.turn:
+        t.state.turn.children += message.count
+        t.tell_parent(message)
+
+
+def _begin(t: Transition, turn: Turn, task: Task) -> None:
+    task.child_id, task.item_id = t.new_id("ses"), t.new_id("item")
+    t.state.note.children.append(task.child_id)  # so that deleting the parent finds it, whatever happens next
+    t.save_note()
+    t.emit(turn.id, item_started=_item(t, task))
+    t.effects.append(effects.RunTask(task))
+    budget.tool_called(t, inputs.ToolCalled(turn.id))
+
+
+def _item(t: Transition, task: Task) -> pb.Item:
+    call = pb.ToolCall(
+        name=DELEGATE,
+        category=pb.ToolCall.SUBAGENT,
+        title=f"{task.profile}: {task.prompt.strip().partition(chr(10))[0][:200]}",
+        input_json=json.dumps({"profile": task.profile, "prompt": task.prompt}, ensure_ascii=False),
+        child_session_id=task.child_id if task.created else "",
+    )
+    return pb.Item(id=task.item_id, turn_id=t.state.turn_id, status=pb.Item.IN_PROGRESS, tool_call=call)
+
+
+def _result(call: DelegateCall) -> tuple[str, bool]:
+    """The text for the model, and whether it is an error."""
+    reports = [{"profile": task.profile, **(task.report or {"outcome": "SKIPPED"})} for task in call.tasks]
+    return json.dumps(reports, ensure_ascii=False), not all(map(_is_completed, call.tasks))
+
+
+def _find(t: Transition, child_id: str) -> Task | None:
+    tasks = t.state.turn.tasks if t.state.turn else []
+    return next((task for task in tasks if task.child_id == child_id and _is_running(task)), None)
+
+
+def _is_running(task: Task) -> bool:
+    return bool(task.child_id) and not task.report
+
+
+def _is_completed(task: Task) -> bool:
+    return bool(task.report and task.report["outcome"] == "COMPLETED")

@@ -1,1 +1,0 @@
-"""What waits for an answer, and the policy that can give one."""

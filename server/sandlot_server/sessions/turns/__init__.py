@@ -1,1 +1,0 @@
-"""Running one turn, from its prompt to its one end."""
