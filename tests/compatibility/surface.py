@@ -3,44 +3,35 @@
 After adding one: python -m tests.compatibility.surface > tests/compatibility/surface.txt
 """
 
-import contextlib
-import importlib
 import inspect
-import io
 import re
 from pathlib import Path
 
 import msgspec.inspect
-import typer
 
 import sandlot
 import sandlot.aio
 import sandlot_server
 from sandlot import SandlotError
-from sandlot_server.cli.main import COMMANDS
-from sandlot_server.cli.serve import flags
+from sandlot_server.cli.main import COMMANDS, load
 from sandlot_server.config import Config
 from sandlot_server.store.contract import Kind
 
 
 def commands():
-    with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
-        flags.parse(["--help"])
-    yield from (
-        f"sandlot serve {flag}" for flag in re.findall(r"--[a-z][a-z-]+[a-z]\b(?!-)", text.getvalue())
-    )
-    for name, (module, attribute, _) in COMMANDS.items():
-        if name != "serve":
-            target = getattr(importlib.import_module(f"sandlot_server.cli.{module}"), attribute)
-            app = typer.Typer()
-            app.callback()(lambda: None)
-            app.add_typer(target, name=name) if isinstance(target, typer.Typer) else app.command(name)(target)
-            yield from _command(f"sandlot {name}", typer.main.get_command(app).commands[name])
+    for name in COMMANDS:
+        yield from _command(f"sandlot {name}", load(name))
 
 
 def _command(path, command):
     yield path
-    yield from (f"{path} {flag}" for each in command.params for flag in each.opts if flag.startswith("-"))
+    yield from (
+        f"{path} {flag}"
+        for each in command.params
+        if not getattr(each, "hidden", False)
+        for flag in each.opts
+        if flag.startswith("-")
+    )
     for name, child in getattr(command, "commands", {}).items():
         yield from _command(f"{path} {name}", child)
 

@@ -10,8 +10,8 @@ from sandlot_server.agents.catalog import Catalog
 from sandlot_server.config import load_config
 from sandlot_server.errors import InvalidArgument
 from sandlot_server.models.endpoints import Endpoints
+from sandlot_server.settings.profile_checks import check_profiles
 from sandlot_server.settings.profiles.library import Profiles
-from sandlot_server.settings.profiles.validation import check_profiles
 
 
 def load(path):

@@ -36,7 +36,6 @@ TARGET = "targets: {a: {agent: x}}\n"
     [
         CLEAN.encode(),
         codecs.BOM_UTF8 + CLEAN.replace("\n", "\r\n").encode(),
-        CLEAN.encode("utf-16"),
         f"\n# A comment\n---\n{CLEAN}\n\n---\n".encode(),
         CLEAN.replace("repeat", "Repeat")
         .replace("max_tokens", "maxTokens")

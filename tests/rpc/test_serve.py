@@ -11,10 +11,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from sandlot import v1 as pb
-from sandlot_server.cli.serve import flags
+from sandlot_server.cli.main import load
 from sandlot_server.config import load_config
 from sandlot_server.config.address import Address
-from sandlot_server.errors import InvalidArgument
+from sandlot_server.errors import InvalidArgument, SandlotError
 from tests.support.driver import refused, select
 from tests.support.http import methods
 from tests.support.server import Server
@@ -117,7 +117,7 @@ def test_a_tilde_is_expanded_as_a_shell_does_it(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("SANDLOT_CONFIG", "~/config.toml")
     (tmp_path / "config.toml").write_text("[tls]\ncert_file = '~/a'\nkey_file = '~no-such-user/b'")
-    tls = load_config(flags.parse([]).config).tls
+    tls = load_config(load("serve").make_context("serve", []).params["config"]).tls
     assert (tls.cert_file, tls.key_file) == (tmp_path / "a", tmp_path / "~no-such-user/b")
     assert Address.parse("unix:~/s").path == tmp_path / "s"
 
@@ -130,7 +130,6 @@ CONFIG = "# é\n[limits]\nmax_queued_turns = 7\n[agents.mine.env]\nLINES = '''a\
     [
         codecs.BOM_UTF8 + CONFIG.encode(),
         CONFIG.replace("\n", "\r\n").encode(),
-        CONFIG.replace("\n", "\r\n").encode("utf-16"),
         f"\n \n{CONFIG.replace('limits', 'Limits').replace('max_queued_', 'MAX-QUEUED-')}\n\n".encode(),
     ],
 )
@@ -138,3 +137,9 @@ def test_a_config_as_editors_save_it_reads_like_a_clean_one(tmp_path, saved):
     (tmp_path / "saved.toml").write_bytes(saved)
     config = load_config(tmp_path / "saved.toml")
     assert (config.limits.max_queued_turns, config.agents["mine"].env) == (7, {"LINES": "a\nb"})
+
+
+def test_a_config_in_another_encoding_is_refused_with_the_remedy(tmp_path):
+    (tmp_path / "saved.toml").write_text(CONFIG, encoding="utf-16")
+    with pytest.raises(SandlotError, match=r"line 1 is not UTF-8\. Save the file as UTF-8"):
+        load_config(tmp_path / "saved.toml")

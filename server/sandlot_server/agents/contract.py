@@ -112,6 +112,7 @@ class Setup:
     resume_token: str = ""  # what the translator last gave to `Output.remember`
     config: AgentConfig = field(default_factory=AgentConfig)
     repository: Repository = Repository("")
+    run_id: str = ""  # differs with each run; a translator makes from it the ids that must never repeat
 
 
 @dataclass(frozen=True)

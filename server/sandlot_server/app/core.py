@@ -1,10 +1,10 @@
 """Puts the session core together, and takes it apart in order."""
 
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import anyio
-import structlog
 
 from sandlot_server.app.retention import enforce_forever
 from sandlot_server.config import Retention
@@ -15,7 +15,7 @@ from sandlot_server.sessions.driver.registry import Registry
 from sandlot_server.sessions.driver.services import Services
 from sandlot_server.sessions.reading.watching import Watchers
 
-logger = structlog.get_logger()
+logger = logging.getLogger(__name__)
 
 
 @asynccontextmanager
@@ -46,4 +46,7 @@ async def _destroy_ownerless_sandboxes(services: Services) -> None:
                 except Elsewhere:  # another replica is just making that session
                     pass
                 except (SandlotError, OSError) as error:  # the next start tries again
-                    logger.warning("a sandbox could not be removed", sandbox_id=sandbox.id, error=str(error))
+                    logger.warning(
+                        "a sandbox could not be removed",
+                        extra={"sandbox_id": sandbox.id, "error": str(error)},
+                    )

@@ -1,6 +1,5 @@
 """The data folder: one server at a time, and the keys that it keeps there."""
 
-import fcntl
 import json
 import os
 import secrets
@@ -8,6 +7,8 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+import filelock
 
 from sandlot._locations import READY_FILE
 from sandlot_server.config.loader import read_text
@@ -18,16 +19,14 @@ from sandlot_server.errors import FailedPrecondition
 def claim(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = (folder / "lock").open("a")
+        held = filelock.FileLock(folder / "lock").acquire(blocking=False)
+    except filelock.Timeout:
+        cause = f"The data folder {folder} is in use by another server. Stop that one, or use --data-dir."
+        raise FailedPrecondition("DATA_DIR_IN_USE", cause) from None
     except OSError as error:
         cause = f"Cannot use the data folder {folder}: {error.strerror}. Choose another with --data-dir."
         raise FailedPrecondition("BAD_DATA_DIR", cause) from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            cause = f"The data folder {folder} is in use by another server. Stop that one, or use --data-dir."
-            raise FailedPrecondition("DATA_DIR_IN_USE", cause) from None
+    with held:
         (folder / READY_FILE).unlink(missing_ok=True)
         try:
             yield

@@ -1,10 +1,10 @@
 """A server as one replica of several: it takes over from the dead, stops when deposed, and drains."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import anyio
-import structlog
 
 from sandlot_server.concurrency import in_background
 from sandlot_server.config.schema import ReplicasConfig
@@ -18,7 +18,7 @@ _SWEEPS_PER_LEASE = 5
 _SWEEPS_PER_TIDYING = 15
 _DRAIN_POLL_SECONDS = 0.2
 
-logger = structlog.get_logger()
+logger = logging.getLogger(__name__)
 
 
 class Replica:
@@ -52,7 +52,7 @@ class Replica:
         registry, kept = self.registry, None
         registry.draining = True
         await self._show_readiness()
-        logger.info("draining", seconds=self._config.drain_seconds)
+        logger.info("draining", extra={"seconds": self._config.drain_seconds})
         with anyio.move_on_after(self._config.drain_seconds), suppress(SandlotError):
             for live in registry.drivers():
                 live.submit(inputs.Unload(None))
@@ -77,7 +77,8 @@ class Replica:
                         await self.workspaces.tidy()
                 except Exception as error:  # one bad session must not bring down each replica in turn
                     logger.warning(
-                        "could not look for work that other replicas left", error=str(first_cause(error))
+                        "could not look for work that other replicas left",
+                        extra={"error": str(first_cause(error))},
                     )
                 await anyio.sleep(self._config.lease_seconds / _SWEEPS_PER_LEASE)
 

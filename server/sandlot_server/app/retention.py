@@ -1,9 +1,9 @@
 """Deletes suspended sessions that are too old, and the longest unused while the store is too large."""
 
+import logging
 import time
 
 import anyio
-import structlog
 
 from sandlot_server.config import Retention
 from sandlot_server.errors import Elsewhere, NotFound, SandlotError
@@ -12,7 +12,7 @@ from sandlot_server.sessions.driver.registry import Registry
 
 _TURN_SECONDS = 0.25
 
-logger = structlog.get_logger()
+logger = logging.getLogger(__name__)
 
 
 async def enforce_forever(registry: Registry, retention: Retention) -> None:
@@ -20,7 +20,7 @@ async def enforce_forever(registry: Registry, retention: Retention) -> None:
         try:
             await _enforce(registry, retention)
         except SandlotError as error:
-            logger.warning("retention could not be enforced", error=error.message)
+            logger.warning("retention could not be enforced", extra={"error": error.message})
         await anyio.sleep(retention.check_seconds)
 
 
@@ -38,9 +38,11 @@ async def _enforce(registry: Registry, retention: Retention) -> None:
                 kept.add(session.id)
                 continue
             await delete_session(registry, session.id, only_at=session.last_sequence)
-            logger.info("deleted a session under the retention policy", session=session.id)
+            logger.info("deleted a session under the retention policy", extra={"session": session.id})
         except (Elsewhere, NotFound):  # replicas take turns, each with its own, so that the oldest goes first
             await anyio.sleep(_TURN_SECONDS)
         except Exception as error:  # one session must hold up neither the others nor the server
-            logger.warning("a session could not be deleted", session=session.id, error=str(error))
+            logger.warning(
+                "a session could not be deleted", extra={"session": session.id, "error": str(error)}
+            )
             kept.add(session.id)

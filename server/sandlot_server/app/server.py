@@ -1,6 +1,7 @@
 """Starts the server's parts from the store up, and stops them in the opposite order."""
 
 import gc
+import logging
 import os
 import resource
 import signal
@@ -12,7 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import anyio
-import structlog
 
 from sandlot import _locations
 from sandlot_server.agents.catalog import Catalog
@@ -36,15 +36,15 @@ from sandlot_server.rpc.server import run_grpc
 from sandlot_server.sandboxes.contract import OwnFiles
 from sandlot_server.sessions.driver.services import Services
 from sandlot_server.sessions.driver.vault import Vault
+from sandlot_server.settings.profile_checks import check_profiles
 from sandlot_server.settings.profiles.library import Profiles
-from sandlot_server.settings.profiles.validation import check_profiles
 
 if TYPE_CHECKING:
     from sandlot_server.app.replica import Replica
 
 _MIN_MASKED_LENGTH = 12  # a shorter key of the server's is a stand-in such as "dummy", and an ordinary word
 
-logger = structlog.get_logger()
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ async def run_server(options: Options, greet: Callable[[str | None, str | None],
         _tune_collector()
         data_folder.announce(options.data_dir, str(address), http_url)
         token_source = "none" if token is None else "as given" if options.token else f"in {token_file}"
-        logger.info("serving", grpc=str(address), http=http_url or "off", token=token_source)
+        logger.info("serving", extra={"grpc": str(address), "http": http_url or "off", "token": token_source})
         greet(http_url, token)
         async with anyio.create_task_group() as waiting:
             if options.exit_with_stdin:

@@ -143,7 +143,7 @@ async def _copy_history(
                 rewind.sequence = draft.sequence
                 await draft.add_note(name, notes.encode(rewind))
         if event.HasField("turn_ended"):
-            await _copy_moments(store, source_id, event.turn_id, draft, with_checkpoints)
+            await _copy_restore_points(store, source_id, event.turn_id, draft, with_checkpoints)
             name = notes.snapshot_note(event.turn_id)
             if snapshot := await load_note(store, source_id, name, notes.Snapshot):
                 await draft.add_note(name, notes.encode(snapshot))
@@ -154,13 +154,13 @@ async def _copy_history(
     return session
 
 
-async def _copy_moments(
+async def _copy_restore_points(
     store: Store, source_id: str, turn_id: str, draft: Draft, with_checkpoints: bool
 ) -> None:
     """What a rewind to that turn, or a copy of its files, needs."""
     before, after = notes.before_note(turn_id), notes.after_note(turn_id)
-    if moment := await load_note(store, source_id, before, notes.RestorePoint):
-        moment.checkpoint = moment.checkpoint if with_checkpoints else ""
-        await draft.add_note(before, notes.encode(moment))
+    if point := await load_note(store, source_id, before, notes.RestorePoint):
+        point.checkpoint = point.checkpoint if with_checkpoints else ""
+        await draft.add_note(before, notes.encode(point))
     if with_checkpoints and (checkpoint := await store.get_note(source_id, after)):
         await draft.add_note(after, checkpoint)

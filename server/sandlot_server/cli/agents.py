@@ -5,17 +5,15 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Annotated
 
-import typer
-from typer import Argument, Option
-
 import sandlot
 from sandlot import v1 as pb
 from sandlot_server.cli import options
+from sandlot_server.cli.parsing import Argument, Group, Option
 from sandlot_server.cli.screen import Screen, print_json, print_list, print_table
 
-app = typer.Typer(help="List and install agents. No running server is needed.")
+app = Group(help="List and install agents. No running server is needed.")
 
-AgentId = Annotated[str, Argument(metavar="AGENT", show_default=False)]
+AgentId = Annotated[str, Argument(metavar="AGENT")]
 _SUPPORT = {value: name.lower() for name, value in pb.Agent.Support.items()}
 
 
@@ -28,8 +26,7 @@ class AnyServer(options.Server):
         return self.connect() if self.address else sandlot.embedded(config=self.config)
 
 
-@app.command("list")
-@options.with_groups
+@app.add("list")
 def list_agents(*, as_json: options.Json = False, server: AnyServer) -> None:
     """List the agents."""
 
@@ -40,8 +37,7 @@ def list_agents(*, as_json: options.Json = False, server: AnyServer) -> None:
         print_list(client.agents(), ("ID", "NAME", "VERSION", "STATUS", "KEY", "VERIFIED"), row, as_json)
 
 
-@app.command()
-@options.with_groups
+@app.add()
 def show(*, agent_id: AgentId, as_json: options.Json = False, server: AnyServer) -> None:
     """Show an agent and its features."""
     with server.open() as client:
@@ -65,8 +61,7 @@ def show(*, agent_id: AgentId, as_json: options.Json = False, server: AnyServer)
     print_table([("FEATURE", "SUPPORT"), *features])
 
 
-@app.command()
-@options.with_groups
+@app.add()
 def install(*, agent_ids: Annotated[list[str], Argument(metavar="AGENT")], server: AnyServer) -> None:
     """Install agents now, instead of on first use."""
     screen = Screen()
@@ -76,8 +71,7 @@ def install(*, agent_ids: Annotated[list[str], Argument(metavar="AGENT")], serve
             screen.result(" ".join(filter(None, [agent.id, agent.installed_version, "is installed.\n"])))
 
 
-@app.command()
-@options.with_groups
+@app.add()
 def models(
     *,
     agent_id: AgentId,

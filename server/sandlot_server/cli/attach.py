@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Annotated, Any
 
-import typer
-from typer import Argument, BadParameter, Option
-from typer.core import TyperCommand, TyperOption
+import click
+from click import BadParameter
 
 import sandlot
 from sandlot import v1 as pb
 from sandlot_server.cli.isolation import SandboxName, find_sandbox
-from sandlot_server.cli.options import RESTART_SECONDS, Server, duration, pairs, with_groups
+from sandlot_server.cli.options import RESTART_SECONDS, Server, duration, pairs
+from sandlot_server.cli.parsing import Argument, Option
 from sandlot_server.cli.screen import Screen
 
 TIMED_OUT = 124  # as `timeout` has it
@@ -32,11 +32,11 @@ Cwd = Annotated[str, Option(metavar="DIR", help="Its folder. [default: the works
 Env = Annotated[list[str] | None, Option("--env", "-e", metavar="NAME=VALUE", help="A variable for it.")]
 
 
-class Command(TyperCommand):
+class Command(click.Command):
     """Our options end where COMMAND begins, so that the -i of `grep -i` stays grep's."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        options = [each for each in self.params if isinstance(each, TyperOption)]
+        options = [each for each in self.params if isinstance(each, click.Option)]
         valued = {name for each in options if not each.is_flag for name in each.opts}
         at, named = 0, False
         while at < len(args) and (word := args[at]) != "--":
@@ -53,7 +53,6 @@ class Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-@with_groups
 def execute(
     *,
     name: SandboxName,
@@ -90,10 +89,9 @@ def execute(
                 _aside(kill_when_late)
             copy_output(process)
             code = TIMED_OUT if late.is_set() else process.info.exit_code
-    raise typer.Exit(code)
+    raise click.exceptions.Exit(code)
 
 
-@with_groups
 def shell(*, name: SandboxName, words: Words = None, cwd: Cwd = "", env: Env = None, server: Server) -> None:
     """Open a shell, or run a command, on a terminal in a sandbox."""
     if not (os.isatty(_STDIN) and sys.stdout.isatty()):
@@ -115,7 +113,7 @@ def shell(*, name: SandboxName, words: Words = None, cwd: Cwd = "", env: Env = N
             _aside(lambda: _pass_input(process))
             _aside(pass_sizes)
             copy_output(process)
-    raise typer.Exit(process.info.exit_code)
+    raise click.exceptions.Exit(process.info.exit_code)
 
 
 def copy_output(process: sandlot.Process, offset: int | None = 0) -> None:

@@ -9,17 +9,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter, Option
+from click import BadParameter
 
 import sandlot
 from sandlot import v1 as pb
 from sandlot_server.cli.isolation import find_sandbox
-from sandlot_server.cli.options import Server, with_groups
+from sandlot_server.cli.options import Server
+from sandlot_server.cli.parsing import Argument, Option
 
 _REMOTE = re.compile(r"([A-Za-z0-9_-]+):(.*)", re.DOTALL)
 
 
-@with_groups
 def copy(
     *,
     source: Annotated[str, Argument(metavar="SOURCE", help="A path here, - for stdin, or SANDBOX:PATH.")],

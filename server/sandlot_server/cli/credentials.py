@@ -5,23 +5,28 @@ import shlex
 import sys
 from pathlib import Path
 
-import typer
+import click
 
 from sandlot_server.agents.credentials import Findings, discover
+from sandlot_server.cli.parsing import Group
 from sandlot_server.cli.screen import print_table
 from sandlot_server.cli.text import one_line
 from sandlot_server.errors import NotFound
 
-app = typer.Typer(help="Find your keys and logins, in the usual variables and in the agents' own files.")
 
-
-@app.callback(invoke_without_command=True)
-def list_by_default(context: typer.Context) -> None:
-    if context.invoked_subcommand is None:
+def _list_by_default() -> None:
+    if click.get_current_context().invoked_subcommand is None:
         list_masked()
 
 
-@app.command("list")
+app = Group(
+    help="Find your keys and logins, in the usual variables and in the agents' own files.",
+    callback=_list_by_default,
+    invoke_without_command=True,
+)
+
+
+@app.add("list")
 def list_masked() -> None:
     """List them, masked. This is the default."""
     credentials = _find().credentials
@@ -34,7 +39,7 @@ def list_masked() -> None:
     print_table(rows)
 
 
-@app.command()
+@app.add()
 def export() -> None:
     """Print the keys in the clear. Use it as: eval "$(sandlot credentials export)"."""
     variables = _find().variables()

@@ -12,18 +12,18 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import anyio
-import typer
-from typer import Option
+import click
 
 import sandlot
 from sandlot import _locations
 from sandlot_server.agents.catalog import Catalog
 from sandlot_server.cli import options
 from sandlot_server.cli.agents import status
+from sandlot_server.cli.parsing import Option
 from sandlot_server.cli.screen import Screen
 from sandlot_server.cli.text import one_line
 from sandlot_server.config import Config, load_config
-from sandlot_server.config.loader import typed_path, with_default_sandbox
+from sandlot_server.config.loader import with_default_sandbox
 from sandlot_server.errors import SandlotError
 from sandlot_server.gateway.supervisor import NO_ENVOY, find_envoy
 from sandlot_server.models.endpoints import KEY_VARIABLES, Endpoints
@@ -41,7 +41,6 @@ class Finding:
     text: str
 
 
-@options.with_groups
 def doctor(
     *,
     config: Annotated[
@@ -49,7 +48,6 @@ def doctor(
         Option(
             "--config",
             envvar="SANDLOT_CONFIG",
-            parser=typed_path,
             metavar="FILE",
             help="The config file to check.",
         ),
@@ -82,7 +80,7 @@ def doctor(
             screen.fragment(f"  {finding.level:<6}", _STYLES[finding.level])
             screen.fragment(f"{finding.subject:<11} {one_line(finding.text)}\n")
             broken |= finding.level == "FAIL"
-    raise typer.Exit(int(broken))
+    raise click.exceptions.Exit(int(broken))
 
 
 def _programs() -> Iterator[Finding]:

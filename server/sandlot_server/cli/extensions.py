@@ -6,8 +6,8 @@ import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from click import BadParameter
 from msgspec import Meta, Struct, field
-from typer import BadParameter
 
 from sandlot import v1 as pb
 from sandlot_server.config.loader import convert, read_text

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import anyio
-from typer import Option
 
 from sandlot import aio
 from sandlot import v1 as pb
 from sandlot_server.cli.dialogue import Dialogue, keyboard
 from sandlot_server.cli.display import Display
 from sandlot_server.cli.main import FAILED, INTERRUPTED
+from sandlot_server.cli.parsing import Option
 from sandlot_server.cli.screen import Screen, print_json
 from sandlot_server.cli.text import printable_json
 

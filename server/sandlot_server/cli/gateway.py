@@ -1,18 +1,17 @@
 """`sandlot gateway`: the HTTP front by itself, as a sidecar of a server that has `--http off`."""
 
+import logging
 import signal
 from pathlib import Path
 from typing import Annotated
 
 import anyio
-import structlog
-from typer import Option
 
 from sandlot import _locations
 from sandlot_server.app.logs import configure_logging
+from sandlot_server.cli.parsing import Option
 from sandlot_server.config import Config, load_config
 from sandlot_server.config.address import Address
-from sandlot_server.config.loader import typed_path
 from sandlot_server.errors import InvalidArgument
 from sandlot_server.gateway.run_folder import run_folder
 from sandlot_server.gateway.supervisor import run_gateway
@@ -29,7 +28,7 @@ def gateway(
     ] = _locations.DEFAULT_ADDRESS,
     config: Annotated[
         Path | None,
-        Option(envvar="SANDLOT_CONFIG", parser=typed_path, metavar="FILE", help="The server's config file."),
+        Option(envvar="SANDLOT_CONFIG", metavar="FILE", help="The server's config file."),
     ] = None,
 ) -> None:
     """Run only the HTTP front, for a server with --http off."""
@@ -50,5 +49,5 @@ async def _run(listen: Address, server: Address, config: Config) -> None:
         async with run_gateway(
             listen=listen, upstream=server.path or server, config=config, run_dir=folder, required=True
         ) as url:
-            structlog.get_logger().info("serving", http=url, upstream=str(server))
+            logging.getLogger(__name__).info("serving", extra={"http": url, "upstream": str(server)})
             await anext(signals)

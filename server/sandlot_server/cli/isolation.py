@@ -4,10 +4,12 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from typer import Argument, BadParameter, Option
+import click
+from click import BadParameter
 
 import sandlot
 from sandlot import v1 as pb
+from sandlot_server.cli.parsing import Argument, Option
 
 SandboxName = Annotated[str, Argument(metavar="SANDBOX", help="A sandbox's id, or a session's.")]
 
@@ -17,7 +19,7 @@ class SandboxOptions:
     image: Annotated[str | None, Option(metavar="NAME", help="For a provider that runs images.")] = None
     network: Annotated[
         Literal["model-only", "allow-list", "open"] | None,
-        Option(case_sensitive=False, help="What it can reach. [default: model-only, if it is isolated]"),
+        Option(help="What it can reach. [default: model-only, if it is isolated]"),
     ] = None
     allow_host: Annotated[
         list[str] | None, Option(metavar="HOST[:PORT]", help="Let it reach this host; may start with `*.`.")
@@ -25,7 +27,8 @@ class SandboxOptions:
     memory: Annotated[str | None, Option(metavar="SIZE", help="Its memory limit, such as 512M or 4G.")] = None
     cpus: Annotated[float | None, Option(metavar="N", help="Its limit in cores; may be a fraction.")] = None
     max_processes: Annotated[
-        int | None, Option(metavar="N", min=1, max=2**31 - 1, help="Its limit in processes and threads.")
+        int | None,
+        Option(metavar="N", type=click.IntRange(1, 2**31 - 1), help="Its limit in processes and threads."),
     ] = None
 
     def fields(self) -> dict[str, Any]:

@@ -4,14 +4,15 @@ import importlib
 import io
 import os
 import sys
-from typing import Any
+
+import click
 
 from sandlot import _errors as client_errors
 from sandlot_server import errors
-from sandlot_server.cli.misuse import Misuse
+from sandlot_server.cli import parsing
 from sandlot_server.cli.text import one_line
 
-# name: (module of this package, its function or Typer app, summary)
+# name: (module of this package, its function or group, summary)
 COMMANDS = {
     "run": ("run", "run", "Give an agent a prompt, and follow its work."),
     "serve": ("serve", "serve", "Start the server."),
@@ -36,13 +37,15 @@ FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack an agent's characters
+    # A file of variables that was saved on Windows leaves a carriage return in each.
+    os.environ.update(
+        {name: text.strip() for name, text in os.environ.items() if name.startswith("SANDLOT_")}
+    )
     try:
         code = _dispatch(sys.argv[1:])
         sys.stdout.flush()
     except (errors.SandlotError, client_errors.SandlotError) as error:
         code = _complain(error.message, FAILED)
-    except Misuse as error:
-        code = _complain(str(error), MISUSED)
     except KeyboardInterrupt:
         code = INTERRUPTED
     except BrokenPipeError:
@@ -77,33 +80,26 @@ def _dispatch(arguments: list[str]) -> int:
     if name not in COMMANDS:
         return _complain(f"there is no command {name!r}. {errors.suggest(name, COMMANDS)}", MISUSED)
 
-    module_name, attribute, _ = COMMANDS[name]
-    module = importlib.import_module(f"sandlot_server.cli.{module_name}")
-    target = getattr(module, attribute)
-    if name == "serve":  # which reads its own flags
-        target(arguments[1:])
-        return 0
-    return _run_with_typer(name, target, getattr(module, "Command", None), arguments)
-
-
-def _run_with_typer(name: str, target: Any, command_class: Any, arguments: list[str]) -> int:
-    import typer
-
-    app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-    app.callback()(lambda: None)  # keeps it a group, though it has one command
-    if isinstance(target, typer.Typer):
-        app.add_typer(target, name=name)
-        if len(arguments) == 1 and not target.registered_callback:
-            arguments = [name, "--help"]
-    else:
-        app.command(name, cls=command_class)(target)
     try:
-        code = typer.main.get_command(app).main(arguments, prog_name="sandlot", standalone_mode=False)
-    except typer.TyperException as error:
+        code = load(name).main(
+            arguments[1:], f"sandlot {name}", standalone_mode=False, help_option_names=["-h", "--help"]
+        )
+    except click.exceptions.NoArgsIsHelpError as error:
+        print(error.format_message())
+        return 0
+    except click.ClickException as error:
         return _complain(error.format_message(), error.exit_code)
-    except typer.Abort:
+    except click.Abort:
         return INTERRUPTED
     return code if isinstance(code, int) else 0
+
+
+def load(name: str) -> click.Command:
+    module_name, attribute, _ = COMMANDS[name]
+    module = importlib.import_module(f"sandlot_server.cli.{module_name}")
+    if isinstance(target := getattr(module, attribute), click.Group):
+        return target
+    return parsing.command(target, name, getattr(module, "Command", click.Command))
 
 
 def _complain(message: str, code: int) -> int:

@@ -1,17 +1,14 @@
 """Groups of options that several commands share."""
 
-import dataclasses
-import functools
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import BadParameter, CallbackParam, Context, Option
+from click import BadParameter, Context, Parameter
 
 import sandlot
+from sandlot_server.cli.parsing import Option
 from sandlot_server.config import durations
 
 # A wrong address is reported at once, but a server that has answered is given time to restart.
@@ -23,31 +20,6 @@ ConfigFile = Annotated[
     Path | None,
     Option("--config", metavar="FILE", help="The embedded server's config file. [default: SANDLOT_CONFIG]"),
 ]
-
-
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Lets a command take a dataclass, whose fields typer then sees as options."""
-    parameters: list[inspect.Parameter] = []
-    groups: dict[str, Any] = {}
-    for parameter in inspect.signature(command).parameters.values():
-        if dataclasses.is_dataclass(parameter.annotation):
-            groups[parameter.name] = parameter.annotation
-            parameters += inspect.signature(groups[parameter.name]).parameters.values()
-        else:
-            parameters.append(parameter)
-
-    @functools.wraps(command)
-    def flat(**values: Any) -> None:
-        built = {
-            name: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
-            for name, group in groups.items()
-        }
-        command(**values, **built)
-
-    keywords = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
-    flat.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
-    flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return flat
 
 
 @dataclass(frozen=True)
@@ -76,7 +48,7 @@ class Server:
                 )
 
 
-def not_empty(context: Context, parameter: CallbackParam, value: str | None) -> str | None:
+def not_empty(context: Context, parameter: Parameter, value: str | None) -> str | None:
     """An unset shell variable must not widen a token, lift isolation or pick another turn."""
     source = context.get_parameter_source(parameter.name or "")
     if value == "" and source and source.name == "COMMANDLINE":

@@ -3,18 +3,15 @@
 from collections.abc import Sequence
 from typing import Annotated
 
-import typer
-from typer import Argument, Option
-
 from sandlot import v1 as pb
-from sandlot_server.cli.options import Json, Server, with_groups
+from sandlot_server.cli.options import Json, Server
+from sandlot_server.cli.parsing import Argument, Group, Option
 from sandlot_server.cli.screen import print_list
 
-app = typer.Typer(help="List a server's profiles, and mark turns as examples for them.")
+app = Group(help="List a server's profiles, and mark turns as examples for them.")
 
 
-@app.command("list")
-@with_groups
+@app.add("list")
 def list_profiles(*, as_json: Json = False, server: Server) -> None:
     """List the profiles; --json shows all their settings."""
 
@@ -25,8 +22,7 @@ def list_profiles(*, as_json: Json = False, server: Server) -> None:
         print_list(client.profiles(), ("NAME", "AGENT", "MODEL", "DESCRIPTION"), row, as_json)
 
 
-@app.command()
-@with_groups
+@app.add()
 def examples(
     *, profile: Annotated[str, Argument(metavar="PROFILE")], as_json: Json = False, server: Server
 ) -> None:
@@ -39,8 +35,7 @@ def examples(
         print_list(client.examples(profile), ("SESSION", "TURN", "PROMPT"), row, as_json)
 
 
-@app.command()
-@with_groups
+@app.add()
 def mark(
     *,
     session_id: Annotated[str, Argument(metavar="SESSION")],

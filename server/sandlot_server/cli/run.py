@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import anyio
-import typer
-from typer import Argument, BadParameter, Option
+import click
+from click import BadParameter
 
 import sandlot
 from sandlot import aio
@@ -22,6 +22,7 @@ from sandlot_server.cli.dialogue import confirmed
 from sandlot_server.cli.extensions import read_json
 from sandlot_server.cli.follow import Manner, follow
 from sandlot_server.cli.isolation import SandboxOptions
+from sandlot_server.cli.parsing import Argument, Option
 from sandlot_server.cli.screen import Screen
 from sandlot_server.cli.settings import BudgetOptions, SessionOptions
 from sandlot_server.config.merging import laid_over
@@ -75,7 +76,6 @@ class Place:
     config: options.ConfigFile = None
 
 
-@options.with_groups
 def run(
     *,
     prompt: Annotated[
@@ -172,7 +172,7 @@ def run(
             return await follow(session, started, after, manner, structured=bool(output_schema))
 
     try:
-        raise typer.Exit(anyio.run(work))
+        raise click.exceptions.Exit(anyio.run(work))
     except BaseExceptionGroup as group:
         raise first_cause(group) from None
 
@@ -186,7 +186,7 @@ def _prompt(argument: str | None) -> str:
     if len(data) > MAX_PROMPT_BYTES:
         raise InvalidArgument("BAD_PROMPT", "The prompt is over 32 MiB. Put it in a file in the workspace.")
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError:
         raise InvalidArgument(
             "BAD_PROMPT", "The prompt on stdin is not UTF-8. For a file, use --attach."

@@ -7,24 +7,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
-import typer
-from typer import Argument, Option
-
 import sandlot
 from sandlot import v1 as pb
 from sandlot_server.cli.attach import copy_output, write_chunk
 from sandlot_server.cli.isolation import SandboxName, SandboxOptions, find_sandbox
-from sandlot_server.cli.options import Json, Server, not_empty, pairs, with_groups
+from sandlot_server.cli.options import Json, Server, not_empty, pairs
+from sandlot_server.cli.parsing import Argument, Group, Option
 from sandlot_server.cli.screen import print_json, print_list, print_table, word
 
-app = typer.Typer(help="Manage the sandboxes of the server at SANDLOT_ADDRESS, or on this machine.")
+app = Group(help="Manage the sandboxes of the server at SANDLOT_ADDRESS, or on this machine.")
 
-ProcessId = Annotated[str, Argument(metavar="PROCESS", show_default=False)]
+ProcessId = Annotated[str, Argument(metavar="PROCESS")]
 _FILE_TYPES = {pb.File.FILE: "-", pb.File.DIRECTORY: "d", pb.File.SYMLINK: "l"}
 
 
-@app.command()
-@with_groups
+@app.add()
 def providers(*, as_json: Json = False, server: Server) -> None:
     """List the kinds of sandbox, and whether each works."""
 
@@ -36,8 +33,7 @@ def providers(*, as_json: Json = False, server: Server) -> None:
         print_list(client.providers(), ("ID", "STATE", "ISOLATES", "REMEDY"), row, as_json)
 
 
-@app.command()
-@with_groups
+@app.add()
 def create(
     *,
     provider: Annotated[str, Option(metavar="NAME", callback=not_empty, help="Instead of the default.")] = "",
@@ -54,8 +50,7 @@ def create(
         print(client.create_sandbox(provider, id=new_id, workspace=workspace, **fields).id)
 
 
-@app.command("list")
-@with_groups
+@app.add("list")
 def list_sandboxes(*, as_json: Json = False, server: Server) -> None:
     """List sandboxes."""
 
@@ -66,8 +61,7 @@ def list_sandboxes(*, as_json: Json = False, server: Server) -> None:
         print_list(client.sandboxes(), ("ID", "PROVIDER", "STATE", "SESSION", "WORKSPACE"), row, as_json)
 
 
-@app.command()
-@with_groups
+@app.add()
 def show(*, name: SandboxName, as_json: Json = False, server: Server) -> None:
     """Show a sandbox's settings."""
     with _open(server, name) as sandbox:
@@ -90,8 +84,7 @@ def show(*, name: SandboxName, as_json: Json = False, server: Server) -> None:
     print_table((label, value) for label, value in facts.items() if value)
 
 
-@app.command()
-@with_groups
+@app.add()
 def suspend(
     *,
     name: SandboxName,
@@ -103,8 +96,7 @@ def suspend(
         print(f"Suspended {sandbox.suspend(force=force).id}.")
 
 
-@app.command()
-@with_groups
+@app.add()
 def delete(
     *,
     names: Annotated[list[str], Argument(metavar="SANDBOX")],
@@ -118,12 +110,11 @@ def delete(
             print(f"Deleted {sandbox.id}.")
 
 
-@app.command()
-@with_groups
+@app.add()
 def ls(
     *,
     name: SandboxName,
-    path: Annotated[str, Argument(metavar="FOLDER", show_default=False)] = "",
+    path: Annotated[str, Argument(metavar="FOLDER")] = "",
     recursive: Annotated[bool, Option("--recursive", "-r", help="What its folders hold too.")] = False,
     as_json: Json = False,
     server: Server,
@@ -138,8 +129,7 @@ def ls(
         print_list(sandbox.files(path, recursive=recursive), ("MODE", "SIZE", "PATH"), row, as_json)
 
 
-@app.command()
-@with_groups
+@app.add()
 def ps(*, name: SandboxName, as_json: Json = False, server: Server) -> None:
     """List the processes that callers started in it."""
 
@@ -151,8 +141,7 @@ def ps(*, name: SandboxName, as_json: Json = False, server: Server) -> None:
         print_list(sandbox.processes(), ("ID", "STATE", "COMMAND"), row, as_json)
 
 
-@app.command()
-@with_groups
+@app.add()
 def logs(
     *,
     name: SandboxName,
@@ -172,8 +161,7 @@ def logs(
             offset = output.cursor
 
 
-@app.command()
-@with_groups
+@app.add()
 def kill(
     *,
     name: SandboxName,

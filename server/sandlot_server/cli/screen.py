@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TextIO, TypeVar
 
-import typer
+import click
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
@@ -36,7 +36,7 @@ class Screen:
         text = printable(text)
         if style and self._colour:
             how: dict[str, Any] = {style: True} if style in ("bold", "dim") else {"fg": style}
-            text = "\n".join(line and typer.style(line, **how) for line in text.split("\n"))
+            text = "\n".join(line and click.style(line, **how) for line in text.split("\n"))
         self._write(self._notes, text)
 
     def note(self, text: str, style: str = "", prefix: str = "") -> None:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import BadParameter, Option
+import click
+from click import BadParameter
 
 from sandlot import v1 as pb
 from sandlot_server.cli import extensions
 from sandlot_server.cli.options import duration, pairs
+from sandlot_server.cli.parsing import Option
 from sandlot_server.errors import suggest
 
 _CATEGORIES = {name.lower(): value for name, value in pb.ToolCall.Category.items() if value}
@@ -18,7 +20,7 @@ _MAX_COUNT = 2**63 - 1
 
 
 def _text(metavar: str, help: str, *names: str) -> Any:
-    return Option(*names, metavar=metavar, help=help, show_default=False)
+    return Option(*names, metavar=metavar, help=help)
 
 
 SecretNames = Annotated[list[str] | None, _text("NAME", "Pass on this variable of yours, as a secret.")]
@@ -31,7 +33,7 @@ class SessionOptions:
     model: Annotated[str | None, _text("NAME", "The model.", "--model", "-m")] = None
     mode: Annotated[
         Literal["default", "plan"] | None,
-        Option(case_sensitive=False, help="In plan mode the agent proposes a plan before it edits."),
+        Option(help="In plan mode the agent proposes a plan before it edits."),
     ] = None
     effort: Annotated[str | None, _text("LEVEL", "How hard the model thinks, such as low or high.")] = None
     system_prompt: Annotated[str | None, _text("TEXT", "Instructions added to the agent's own.")] = None
@@ -42,7 +44,7 @@ class SessionOptions:
     deny: Annotated[list[str] | None, _text("RULE", "Refuse without asking. It wins over --allow.")] = None
     otherwise: Annotated[
         Literal["ask", "allow", "deny"] | None,
-        Option(case_sensitive=False, help="What to do when no rule matches. [default: ask]"),
+        Option(help="What to do when no rule matches. [default: ask]"),
     ] = None
     answer_within: Annotated[str | None, _text("DURATION", "Deny what nobody answers in this time.")] = None
     mcp: Annotated[list[str] | None, _text("NAME=COMMAND|URL", "An MCP server.")] = None
@@ -58,7 +60,9 @@ class SessionOptions:
     env: Annotated[list[str] | None, _text("NAME=VALUE", "A variable for the agent.")] = None
     secret: SecretNames = None
     label: Annotated[list[str] | None, _text("KEY=VALUE", "A label for the session.")] = None
-    retries: Annotated[int | None, Option(metavar="N", min=0, max=20, help="Try a failed turn again.")] = None
+    retries: Annotated[
+        int | None, Option(metavar="N", type=click.IntRange(0, 20), help="Try a failed turn again.")
+    ] = None
     fallback: Annotated[list[str] | None, _text("AGENT[:MODEL]|:MODEL", "Who takes over after that.")] = None
 
     def settings(self) -> dict[str, Any]:

@@ -2,17 +2,14 @@
 
 from typing import Annotated
 
-import typer
-from typer import Option
-
 from sandlot_server.cli import options
+from sandlot_server.cli.parsing import Group, Option
 from sandlot_server.cli.screen import Screen, print_json
 
-app = typer.Typer(help="Make tokens with fewer rights.")
+app = Group(help="Make tokens with fewer rights.")
 
 
-@app.command()
-@options.with_groups
+@app.add()
 def create(
     *,
     name: Annotated[str, Option("--name", metavar="NAME", help="Its decisions are logged under this.")] = "",

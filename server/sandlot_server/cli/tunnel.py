@@ -5,13 +5,14 @@ It says `sandlot-token BASE64` first. Then each line, in either direction, is `@
 
 import base64
 import contextlib
-import fcntl
 import os
 import socket
 import subprocess
 import sys
 import threading
 import time
+
+import filelock
 
 from sandlot import _locations
 from sandlot._embedded import START_SECONDS
@@ -61,8 +62,7 @@ def _connect() -> socket.socket | None:
 def _start() -> socket.socket:
     folder = _locations.data_dir()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with (folder / "tunnel.lock").open("a") as lock, (folder / LOG_FILE).open("a+b") as log:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with filelock.FileLock(folder / "tunnel.lock"), (folder / LOG_FILE).open("a+b") as log:
         if connection := _connect():  # another tunnel was first
             return connection
         earlier = log.tell()

@@ -3,15 +3,15 @@
 import json
 from typing import Annotated
 
-from typer import BadParameter, Option
+from click import BadParameter
 
 import sandlot
 from sandlot import _locations, _target
 from sandlot_server.cli import options, sign_in
+from sandlot_server.cli.parsing import Option
 from sandlot_server.cli.screen import Screen
 
 
-@options.with_groups
 def ui(
     *,
     url: Annotated[

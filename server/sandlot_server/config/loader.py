@@ -1,6 +1,5 @@
 """Reads files that people write, and names the file, the key and the cause of any mistake."""
 
-import codecs
 import os
 import re
 import tomllib
@@ -48,17 +47,14 @@ def typed_path(text: str) -> Path:
 
 
 def read_text(path: Path) -> str:
-    """The text of a file as editors save it: UTF-8 or UTF-16, with any BOM and any line ending."""
+    """The text of a file as editors save it: UTF-8, with or without a BOM, and with any line ending."""
     try:
-        data = path.read_bytes()
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        return path.read_text("utf-8-sig")
     except OSError as error:
         raise _mistake(path, f"cannot read it: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise _mistake(path, f"line {line} is not UTF-8. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def spelt_as(key: object, known: Iterable[str]) -> str | None:

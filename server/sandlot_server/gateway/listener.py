@@ -1,4 +1,4 @@
-"""Settles where Envoy will listen before it starts, so that a mistake gets a clear error."""
+"""Decides where Envoy will listen before it starts, so that a mistake gets a clear error."""
 
 import errno
 import socket

@@ -6,9 +6,11 @@ import ipaddress
 import socket
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
+from typing import Any, cast
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import anyio
+import h11
 from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream, BufferedByteStream
 
@@ -18,7 +20,6 @@ from sandlot_server.models.streams import HUNG_UP, splice
 
 _MAX_HEAD_BYTES = 64 * 1024
 _CONNECT_SECONDS = 30
-_PROXY_FAILED = (*HUNG_UP, anyio.IncompleteRead, anyio.DelimiterNotFound)
 _NOT_SENT = (b"host", b"connection", b"proxy-connection", b"proxy-authorization")
 
 
@@ -38,14 +39,19 @@ class AllowListProxy:
     async def serve(self, client: ByteStream) -> None:
         incoming = BufferedByteReceiveStream(client)
         try:
-            host, port, request = await _read_request(incoming)
+            request, url = await _read_request(incoming)
+            is_tunnel = request.method == b"CONNECT"
+            host, port = url.hostname or "", url.port or (443 if is_tunnel else 80)
             if not self._allows(host, port):  # before the look-up, which could itself carry data out
                 message = f"The sandbox may not reach {host}:{port}. Add it to allowed_hosts."
                 raise _Refused(HTTPStatus.FORBIDDEN, message)
-            if proxy := proxy_for("http" if request else "https", host, port, self._environ):
-                server, request = await self._connect_through(urlsplit(proxy), host, port, request)
-            else:
-                server = await self._connect(host, port)
+            address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            proxy = urlsplit(proxy_for("https" if is_tunnel else "http", host, port, self._environ) or "")
+            server = await (
+                self._connect_through(proxy, address, is_tunnel)
+                if proxy.netloc
+                else self._connect(host, port)
+            )
         except _Refused as refusal:
             if refusal.status == HTTPStatus.FORBIDDEN:
                 self._on_denial(refusal.message)
@@ -57,38 +63,38 @@ class AllowListProxy:
             )
             return
         async with server:
-            if not request:
+            if is_tunnel:
                 await client.send(b"HTTP/1.1 200 Connection established\r\n\r\n")
-            await server.send(request + incoming.buffer)
+            else:
+                await server.send(
+                    _forwarded(request, url, f"http://{address}" if proxy.netloc else "", proxy)
+                )
+            if early := incoming.buffer:
+                await server.send(early)
             await splice(client, server)
 
-    async def _connect_through(
-        self, proxy: SplitResult, host: str, port: int, request: bytes
-    ) -> tuple[ByteStream, bytes]:
-        """The connection, and the request as that proxy takes it. It looks the name up itself."""
-        target, login = f"[{host}]:{port}" if ":" in host else f"{host}:{port}", b""
-        if proxy.username:
-            pair = unquote(f"{proxy.username}:{proxy.password or ''}").encode()
-            login = b"Proxy-Authorization: Basic %b\r\n" % base64.b64encode(pair)
-        answer = b"no answer"
+    async def _connect_through(self, proxy: SplitResult, address: str, is_tunnel: bool) -> ByteStream:
+        """That proxy looks the name up itself."""
+        said, outgoing = "no answer", h11.Connection(h11.CLIENT, _MAX_HEAD_BYTES)
         async with contextlib.AsyncExitStack() as opened:
-            with contextlib.suppress(*_PROXY_FAILED), anyio.move_on_after(_CONNECT_SECONDS):
+            with contextlib.suppress(*HUNG_UP, h11.ProtocolError), anyio.move_on_after(_CONNECT_SECONDS):
                 stream = BufferedByteStream(await self._dial(proxy))
                 opened.push_async_callback(stream.aclose)
-                if request:
-                    first, rest = request.replace(b" ", f" http://{target}".encode(), 1).split(b"\r\n", 1)
-                    request = b"%b\r\n%b%b" % (first, login, rest)
-                else:
-                    await stream.send(
-                        f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n".encode() + login + b"\r\n"
+                if is_tunnel:
+                    request = h11.Request(
+                        method="CONNECT",
+                        target=address,
+                        headers=[(b"Host", address.encode()), *_login(proxy)],
                     )
-                    head = await stream.receive_until(b"\r\n\r\n", _MAX_HEAD_BYTES)
-                    answer = head.partition(b"\r\n")[0].partition(b" ")[2]
-                if request or answer.startswith(b"200"):
+                    await stream.send(outgoing.send(request))
+                    while (answer := cast(Any, outgoing.next_event())) is h11.NEED_DATA:
+                        outgoing.receive_data(await stream.receive())
+                    said = f"{answer.status_code} {answer.reason[:100].decode(errors='replace')}"
+                    stream.feed_data(outgoing.trailing_data[0])
+                if not is_tunnel or said.startswith("200"):
                     opened.pop_all()
-                    return stream, request
-        said = answer[:100].decode(errors="replace")
-        raise _Refused(HTTPStatus.BAD_GATEWAY, f"{target} is allowed, but the server's proxy gave {said}.")
+                    return stream
+        raise _Refused(HTTPStatus.BAD_GATEWAY, f"{address} is allowed, but the server's proxy gave {said}.")
 
     async def _dial(self, proxy: SplitResult) -> ByteStream:
         host = proxy.hostname or ""
@@ -123,21 +129,27 @@ def _is_local(text: str) -> bool:
     return address.is_loopback or address.is_link_local or address.is_unspecified
 
 
-async def _read_request(incoming: BufferedByteReceiveStream) -> tuple[str, int, bytes]:
-    """The host, the port, and the request's head as that host should get it: none for a tunnel."""
-    try:
-        first, *headers = (await incoming.receive_until(b"\r\n\r\n", _MAX_HEAD_BYTES)).split(b"\r\n")
-        method, target, version = first.decode("ascii").split(" ")
-        url = urlsplit(f"http://{target}" if method == "CONNECT" else target)
-        host, port = url.hostname or "", url.port or (443 if method == "CONNECT" else 80)
-        if url.scheme != "http" or not 0 < len(host) < 255 or not target.isprintable():
-            raise ValueError
-    except (ValueError, anyio.DelimiterNotFound, anyio.IncompleteRead):
-        raise _Refused(HTTPStatus.BAD_REQUEST, "This proxy takes CONNECT, or a whole http:// URL.") from None
-    if method == "CONNECT":
-        return host, port, b""
-    path = (url.path or "/") + (f"?{url.query}" if url.query else "")
-    # One request a connection, since the next may be meant for another host.
-    lines = [f"{method} {path} {version}", f"Host: {url.netloc.rpartition('@')[2]}", "Connection: close"]
-    kept = [line for line in headers if line.partition(b":")[0].strip().lower() not in _NOT_SENT]
-    return host, port, b"\r\n".join([*(line.encode() for line in lines), *kept, b"", b""])
+async def _read_request(incoming: BufferedByteReceiveStream) -> tuple[h11.Request, SplitResult]:
+    with contextlib.suppress(ValueError, h11.ProtocolError, anyio.DelimiterNotFound, anyio.IncompleteRead):
+        head, parser = await incoming.receive_until(b"\r\n\r\n", _MAX_HEAD_BYTES), h11.Connection(h11.SERVER)
+        # A proxy goes by the target, so it takes a request with no Host, which h11 would refuse.
+        parser.receive_data(head + (b"" if b"\nhost:" in head.lower() else b"\r\nHost:") + b"\r\n\r\n")
+        request = cast(h11.Request, parser.next_event())
+        url = urlsplit(("http://" if request.method == b"CONNECT" else "") + request.target.decode())
+        if url.scheme == "http" and 0 < len(url.hostname or "") < 255 and url.port != 0:
+            return request, url
+    raise _Refused(HTTPStatus.BAD_REQUEST, "This proxy takes CONNECT, or a whole http:// URL.")
+
+
+def _forwarded(request: h11.Request, url: SplitResult, origin: str, proxy: SplitResult) -> bytes:
+    """One request a connection, since the next may be meant for another host."""
+    target = origin + (url.path or "/") + (f"?{url.query}" if url.query else "")
+    own = [(b"Host", url.netloc.rpartition("@")[2].encode()), (b"Connection", b"close"), *_login(proxy)]
+    kept = [(name, value) for name, value in request.headers.raw_items() if name.lower() not in _NOT_SENT]
+    first = b"%b %b HTTP/%b" % (request.method, target.encode(), request.http_version)
+    return b"\r\n".join([first, *map(b": ".join, own + kept), b"", b""])
+
+
+def _login(proxy: SplitResult) -> list[tuple[bytes, bytes]]:
+    pair = unquote(f"{proxy.username}:{proxy.password or ''}").encode()
+    return [(b"Proxy-Authorization", b"Basic " + base64.b64encode(pair))] if proxy.username else []

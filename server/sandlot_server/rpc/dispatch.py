@@ -4,6 +4,7 @@ A servicer's method takes the request and the Call. It returns the reply or, for
 generator of replies; bytes are sent as they are.
 """
 
+import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -12,7 +13,6 @@ from typing import Any
 
 import anyio
 import grpc
-import structlog
 from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
@@ -30,7 +30,7 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-logger = structlog.get_logger()
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class _Method:
 
     def _status(self, error: BaseException) -> status_pb2.Status:
         if not isinstance(error, SandlotError):
-            logger.error("a call failed", method=self.descriptor.name, exc_info=error)
+            logger.error("a call failed", exc_info=error, extra={"method": self.descriptor.name})
             error = SandlotError("INTERNAL", "The server failed; its log has the cause. Please report it.")
         message = (
             self.mask(error.message).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")

@@ -3,6 +3,7 @@
 A call is placed by the fields of its request, so a new method needs nothing here.
 """
 
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, suppress
 from functools import partial
@@ -10,7 +11,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import grpc
-import structlog
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.descriptor_pb2 import MethodOptions
 from google.rpc import error_details_pb2
@@ -29,7 +29,7 @@ _ERRORS = {each.code: each for each in SandlotError.__subclasses__()}
 
 Function = Callable[[Any, Call], Any]
 
-logger = structlog.get_logger()
+logger = logging.getLogger(__name__)
 
 
 class Forwarder:
@@ -144,7 +144,7 @@ class Forwarder:
             # Not closed, since other calls may be using it. A new one has no back-off to wait out.
             self._channels.pop(address, None)
             cause = failure.message if isinstance(failure, Broken) else failure.details()
-            logger.warning("a call could not be forwarded", to=address, cause=cause)
+            logger.warning("a call could not be forwarded", extra={"to": address, "cause": cause})
             raise Elsewhere(address) from None
 
     def _channel(self, address: str) -> grpc.aio.Channel:

@@ -9,14 +9,14 @@ import json
 import logging
 import secrets
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 import anyio
 import mcp_types as types
-import structlog
-from aiohttp import web
+import uvicorn
 from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteStream
 from mcp.server.context import ServerRequestContext
@@ -25,6 +25,10 @@ from mcp.server.models import InitializationOptions
 from mcp.server.session import ServerSession
 from mcp.server.stdio import stdio_server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from starlette.responses import PlainTextResponse
+from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.server import ServerState
 
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import Json
@@ -35,6 +39,7 @@ from sandlot_server.tools import schemas
 
 MAX_MESSAGE_BYTES = 4 << 20
 _MAX_CLIENTS = 64
+_KEEP_ALIVE_SECONDS = 3600  # longer than any client's, or a call could meet a connection as it closes
 _PROGRESS_SECONDS = 10  # most agents give up on a call that is silent for a minute
 _STDIO = b"stdio "
 _SECRET_VARIABLE = "SANDLOT_TOOLS_SECRET"
@@ -44,8 +49,11 @@ _BRIDGE = (
     f'{{ echo "stdio ${_SECRET_VARIABLE}"; cat; echo; echo end; }} <&0 >&3 & exec cat <&3'
 )
 
-logger = structlog.get_logger()
-for name in ("mcp", "sse_starlette"):  # an agent that hangs up, or sends nonsense, is no news for the log
+for name in (
+    "mcp",
+    "sse_starlette",
+    "uvicorn",
+):  # an agent that hangs up, or sends nonsense, is no news for the log
     logging.getLogger(name).addHandler(logging.NullHandler())
 
 
@@ -80,21 +88,33 @@ class McpServer:
         )
         self.add_method = self._server.add_request_handler
         self._sessions = StreamableHTTPSessionManager(
-            self._server, session_idle_timeout=None, max_sessions=_MAX_CLIENTS
+            self._server,
+            session_idle_timeout=None,
+            max_sessions=_MAX_CLIENTS,
+            max_request_body_size=MAX_MESSAGE_BYTES,
         )
-        self._http = web.Server(self._answer, handler_cancellation=True, access_log=None)
+        config = uvicorn.Config(
+            self._answer,
+            interface="asgi3",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        self._requests = ServerState()
+        self._http = partial(H11Protocol, config, self._requests, {})
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         try:
-            async with self._sessions.run(), anyio.create_task_group() as self._tasks:
+            async with self._sessions.run():
                 yield
-                self._tasks.cancel_scope.cancel()
         except ExceptionGroup as group:
             raise first_cause(group) from None
         finally:
-            with anyio.CancelScope(shield=True):
-                await self._http.shutdown(0.01)
+            for task in self._requests.tasks:
+                task.cancel()
 
     async def offer(self, tools: list[types.Tool]) -> None:
         """Replaces its tools, and tells the clients that have listed them."""
@@ -141,63 +161,15 @@ class McpServer:
         async with in_background(show_progress):
             return await self._call(params.name, params.arguments or {})
 
-    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        given = request.headers.get("authorization", "").encode(errors="replace")
-        if not secrets.compare_digest(given, f"Bearer {self._secret}".encode()):
-            return web.Response(status=403, text="This takes only the secret that its agent was given.")
-        body = bytearray()
-        async for piece in request.content.iter_any():
-            body += piece
-            if len(body) > MAX_MESSAGE_BYTES:
-                return web.Response(status=413, text=f"A message may have {MAX_MESSAGE_BYTES} bytes.")
-        exchange = _Exchange(request, bytes(body))
-        # In a task of its own: a client may hang up once it has its answer, which cancels this one, and the
-        # package would then forget that client.
-        self._tasks.start_soon(exchange.run, self._sessions)
-        try:
-            await exchange.over.wait()
-        finally:
-            exchange.over.set()
-        return exchange.response
-
-
-class _Exchange:
-    """One request of aiohttp's, as an ASGI application takes it."""
-
-    def __init__(self, request: web.BaseRequest, body: bytes) -> None:
-        self.response = web.StreamResponse(status=500)
-        self.over = anyio.Event()
-        self._request = request
-        self._unread = [{"type": "http.request", "body": body}]
-
-    async def run(self, application: StreamableHTTPSessionManager) -> None:
-        headers = [(name.lower(), value) for name, value in self._request.raw_headers]
-        scope = {"type": "http", "method": self._request.method, "path": "/mcp", "query_string": b""}
-        try:
-            await application.handle_request({**scope, "headers": headers}, self._receive, self._send)
-        except Exception as error:  # one bad request must not end the agent's run
-            logger.warning("an MCP request failed", error=repr(first_cause(error)))
-        finally:
-            self.over.set()
-
-    async def _receive(self) -> Json:
-        if self._unread:
-            return self._unread.pop()
-        await self.over.wait()
-        return {"type": "http.disconnect"}
-
-    async def _send(self, message: MutableMapping[str, Any]) -> None:
-        if self.over.is_set():
-            return
-        try:
-            if message["type"] == "http.response.start":
-                self.response.set_status(message["status"])
-                self.response.headers.extend((k.decode(), v.decode()) for k, v in message["headers"])
-                await self.response.prepare(self._request)
-            else:
-                await self.response.write(message.get("body", b""))
-        except ConnectionError:
-            self.over.set()
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if secrets.compare_digest(
+            dict(scope["headers"]).get(b"authorization", b""), f"Bearer {self._secret}".encode()
+        ):
+            await self._sessions.handle_request(scope, receive, send)
+        else:
+            await PlainTextResponse("This takes only the secret that its agent was given.", 403)(
+                scope, receive, send
+            )
 
 
 class _Lines:

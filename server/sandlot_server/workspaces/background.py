@@ -1,12 +1,12 @@
 """One process that runs in the background: its life, its input and its output."""
 
 import contextlib
+import logging
 import signal
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from pathlib import Path
 
 import anyio
-import structlog
 from anyio.abc import ByteReceiveStream
 
 from sandlot import v1 as pb
@@ -16,7 +16,7 @@ from sandlot_server.sandboxes.contract import Command, Process, TerminalSize
 from sandlot_server.workspaces.manager import Workspaces
 from sandlot_server.workspaces.output_log import Chunk, OutputLog
 
-log = structlog.get_logger()
+log = logging.getLogger(__name__)
 
 # Runs work to its end even if the caller leaves, and returns a function that waits for it.
 Spawn = Callable[[Callable[[], Awaitable[None]]], Callable[[], Awaitable[None]]]
@@ -80,7 +80,7 @@ class Background:
             elif isinstance(cause, SandlotError | OSError):
                 notices_into(record)(pb.Notice(kind=pb.Notice.WARNING, message=str(cause)))
             else:
-                log.exception("a background process failed", sandbox_id=record.sandbox_id)
+                log.exception("a background process failed", extra={"sandbox_id": record.sandbox_id})
         finally:
             record.state = state
             record.end_time.GetCurrentTime()

@@ -1,6 +1,7 @@
 """Sandboxes' records and lifetimes."""
 
 import contextlib
+import logging
 import uuid
 import weakref
 from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Self, cast
 
 import anyio
-import structlog
 
 from sandlot import v1 as pb
 from sandlot._locations import agents_dir
@@ -28,7 +28,7 @@ from sandlot_server.workspaces.checkpoints import NoCheckpoint, Repository
 from sandlot_server.workspaces.guard import Guard
 from sandlot_server.workspaces.usage import Usage
 
-log = structlog.get_logger()
+log = logging.getLogger(__name__)
 
 _KIND = "sandbox"
 
@@ -86,7 +86,7 @@ class Workspaces:
             try:
                 await self._suspend_if_unused(sandbox_id)
             except Exception as error:
-                log.warning("could not stop a sandbox", sandbox_id=sandbox_id, error=str(error))
+                log.warning("could not stop a sandbox", extra={"sandbox_id": sandbox_id, "error": str(error)})
 
     async def _suspend_if_unused(self, sandbox_id: str) -> None:
         """One that stands by itself runs until it is told to stop."""
@@ -103,7 +103,9 @@ class Workspaces:
             except NotFound:
                 marker.unlink(missing_ok=True)
             except Exception as error:  # its marker stays, so the next start tries again
-                log.warning("could not stop a sandbox", sandbox_id=marker.name, error=str(error))
+                log.warning(
+                    "could not stop a sandbox", extra={"sandbox_id": marker.name, "error": str(error)}
+                )
 
         async with anyio.create_task_group() as tasks:
             for marker in self._started.iterdir():
@@ -190,7 +192,7 @@ class Workspaces:
         name = sandbox.provider or await self._registry.default()
         self._registry.require_allowed(name)
         provider = await self._registry.describe(name)
-        record = settings.settle(sandbox, provider, self._config)
+        record = settings.validate(sandbox, provider, self._config)
         record.id = sandbox.id or f"sbx_{uuid.uuid4().hex[:20]}"
         record.owner_session_id = owner
         if not provider.local_workspace:
@@ -199,7 +201,7 @@ class Workspaces:
         elif cwd:
             record.workspace = str(settings.resolve_workspace(cwd, provider, self._config, self.site))
             if isinstance(local := self._registry.get(name), LocalProvider):
-                local.settle(record)
+                local.check_workspace(record)
         else:
             record.workspace = str(folders.managed_workspace(self.site, record.id))
         async with self._lock(record.id):
@@ -408,11 +410,11 @@ async def _workspace_inode(sandbox: Sandbox) -> int | None:
 
 
 def _same_or_refuse(existing: pb.Sandbox, asked: pb.Sandbox) -> pb.Sandbox:
-    settled = pb.Sandbox()
-    settled.CopyFrom(existing)
+    as_asked = pb.Sandbox()
+    as_asked.CopyFrom(existing)
     for output in ("state", "create_time", "external_id"):
-        settled.ClearField(output)
-    if settled != asked:
+        as_asked.ClearField(output)
+    if as_asked != asked:
         raise AlreadyExists(
             "SANDBOX_EXISTS",
             f"Sandbox {asked.id} exists with other settings. Choose another id, or delete it.",

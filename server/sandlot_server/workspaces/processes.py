@@ -67,7 +67,7 @@ class Processes:
         return reply
 
     async def start(self, sandbox_id: str, given: pb.Process) -> Background:
-        asked = _settle(sandbox_id, given)
+        asked = _validated(sandbox_id, given)
         siblings = self._by_sandbox.setdefault(sandbox_id, {})
         if (process := siblings.get(asked.id)) is None:
             if sum(each.running for each in siblings.values()) >= MAX_RUNNING:
@@ -132,7 +132,7 @@ class Processes:
             process.discard()
 
 
-def _settle(sandbox_id: str, given: pb.Process) -> pb.Process:
+def _validated(sandbox_id: str, given: pb.Process) -> pb.Process:
     terminal = given.terminal if given.HasField("terminal") else None
     if given.id and not settings.ID.fullmatch(given.id):
         raise InvalidArgument("BAD_ID", "A process's id is up to 128 letters, digits, `-` and `_`.")

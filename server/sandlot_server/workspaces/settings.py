@@ -20,7 +20,7 @@ _MAX_LABEL_BYTES = 64 * 1024
 _LIMIT_RANGES = {"memory_bytes": (16 * MIB, 1 << 50), "cpus": (0.01, 4096), "max_processes": (8, 1 << 22)}
 
 
-def settle(asked: pb.Sandbox, provider: pb.Provider, config: SandboxesConfig) -> pb.Sandbox:
+def validate(asked: pb.Sandbox, provider: pb.Provider, config: SandboxesConfig) -> pb.Sandbox:
     """The settings in effect, but for the id and the workspace."""
     if not provider.available:
         raise FailedPrecondition(
@@ -28,7 +28,7 @@ def settle(asked: pb.Sandbox, provider: pb.Provider, config: SandboxesConfig) ->
             f"The sandbox provider {provider.id!r} does not work here. {provider.remedy}",
         )
     can_close = provider.isolates and pb.Sandbox.MODEL_ONLY in provider.networks
-    settled = pb.Sandbox(
+    record = pb.Sandbox(
         provider=provider.id,
         image=asked.image or config.images.get(provider.id, ""),
         limits=asked.limits if asked.limits.ListFields() else None,
@@ -36,18 +36,18 @@ def settle(asked: pb.Sandbox, provider: pb.Provider, config: SandboxesConfig) ->
         allowed_hosts=asked.allowed_hosts,
         labels=asked.labels,
     )
-    if settled.image and not provider.images:
+    if record.image and not provider.images:
         raise _cannot(provider, "run an image")
-    if provider.images and provider.local_workspace and not settled.image:
+    if provider.images and provider.local_workspace and not record.image:
         raise InvalidArgument(
             "MISSING_IMAGE",
             f"{provider.id!r} needs an image. Set sandbox.image, or sandboxes.images on the server.",
         )
     if pb.Sandbox(labels=asked.labels, image=asked.image).ByteSize() > _MAX_LABEL_BYTES:
         raise InvalidArgument("BAD_LABELS", "A sandbox's labels and image may take 64 KiB in all.")
-    _check_limits(settled.limits, provider)
-    _check_network(settled, provider)
-    return settled
+    _check_limits(record.limits, provider)
+    _check_network(record, provider)
+    return record
 
 
 def _cannot(provider: pb.Provider, what: str, remedy: str = "") -> InvalidArgument:

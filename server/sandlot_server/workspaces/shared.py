@@ -1,5 +1,6 @@
 """Sandboxes among replicas. Only the holder of its lease touches one, and it moves when next started."""
 
+import logging
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -8,7 +9,6 @@ from typing import cast
 
 import anyio
 import msgspec
-import structlog
 
 from sandlot import v1 as pb
 from sandlot_server.config.schema import SandboxesConfig
@@ -18,7 +18,7 @@ from sandlot_server.store.contract import Lease, Leases, Records
 from sandlot_server.workspaces import folders
 from sandlot_server.workspaces.manager import Arrival, Workspaces
 
-log = structlog.get_logger()
+log = logging.getLogger(__name__)
 
 _REMADE = "remade workspace"  # by sandbox: a _Remade
 
@@ -248,4 +248,4 @@ def _logging_failure(record: pb.Sandbox) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        log.warning("could not stop a sandbox", sandbox_id=record.id, error=str(error))
+        log.warning("could not stop a sandbox", extra={"sandbox_id": record.id, "error": str(error)})

@@ -74,7 +74,7 @@ class Requests:
         if key := self.hold(request_id, item_key, respond, {"action": "cancel"}):
             self._out.ask_question(key, item_key, form.parts())
 
-    def settle(self, key: str, *decision: Any) -> None:
+    def respond(self, key: str, *decision: Any) -> None:
         if request := self._open.pop(key, None):
             self._rpc.respond(request.request_id, request.respond(*decision))
 

@@ -109,10 +109,10 @@ class AcpTranslator(Translator):
         self.requests.cancelling = self._in_turn
 
     def resolve(self, key: str, allowed: bool, message: str) -> None:
-        self.requests.settle(key, allowed, message)
+        self.requests.respond(key, allowed, message)
 
     def answer(self, key: str, answers: Answers) -> None:
-        self.requests.settle(key, answers)
+        self.requests.respond(key, answers)
 
     def list_models(self) -> None:
         self.out.offer_models(self.handshake.settings.models())
@@ -143,7 +143,7 @@ class AcpTranslator(Translator):
             self.out.unmapped("an unknown kind of update")
 
     def settle_usage(self, result: Json) -> None:
-        usage = self._cost.settle(read_tokens(table(result.get("usage"))))
+        usage = self._cost.add_to(read_tokens(table(result.get("usage"))))
         if usage.ListFields():
             self.out.settle_usage(usage, self.model())
 
@@ -223,10 +223,10 @@ class AcpTranslator(Translator):
         if self._in_turn:
             self.out.add_usage(added, self.model())
         else:
-            settled = self._cost.settle(added)
-            if self._replaying or not settled.cost_usd:
+            priced = self._cost.add_to(added)
+            if self._replaying or not priced.cost_usd:
                 return
-            self.out.settle_usage(settled, self.model())
+            self.out.settle_usage(priced, self.model())
         self._remember()
 
     def _subagent(self, parent: Items, update: Json) -> None:

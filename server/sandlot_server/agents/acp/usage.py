@@ -8,7 +8,7 @@ from sandlot_server.agents.contract import Json
 class Cost:
     def __init__(self, total: float) -> None:
         self.total = total
-        self._unsettled: float | None = None
+        self._unreported: float | None = None
 
     def advance(self, update: Json) -> pb.Usage | None:
         """What a `usage_update` adds."""
@@ -18,12 +18,12 @@ class Cost:
             return None
         # A total that falls comes from an agent that counts afresh in each process.
         added = amount - self.total if amount >= self.total else amount
-        self.total, self._unsettled = amount, (self._unsettled or 0) + added
+        self.total, self._unreported = amount, (self._unreported or 0) + added
         return pb.Usage(cost_usd=added)
 
-    def settle(self, usage: pb.Usage) -> pb.Usage:
-        if self._unsettled is not None:
-            usage.cost_usd, self._unsettled = self._unsettled, None
+    def add_to(self, usage: pb.Usage) -> pb.Usage:
+        if self._unreported is not None:
+            usage.cost_usd, self._unreported = self._unreported, None
         return usage
 
 

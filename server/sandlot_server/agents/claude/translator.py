@@ -52,7 +52,7 @@ class ClaudeTranslator:
         self._usage = Usage(out, partial(self._request, "get_usage") if setup.endpoint else None)
         self._messages = Messages(out, self._usage)
         self._calls = Calls(setup, out)
-        self._numbers = itertools.count(1)
+        self._numbers, self._prompt_numbers = itertools.count(1), itertools.count(1)
         self._our_requests: dict[str, Callable[[Json], None]] = {}
         self._its_requests: dict[str, Json] = {}
         self._is_ready = False
@@ -74,7 +74,7 @@ class ClaudeTranslator:
         self.steer(prompt)
 
     def steer(self, prompt: Prompt) -> None:
-        prompt_id = str(uuid.uuid4())
+        prompt_id = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{self._setup.run_id} {next(self._prompt_numbers)}"))
         self._queued.add(prompt_id)
         # `client_composed` keeps a leading / and an @path from meaning anything.
         self._out.send({**user_line(prompt), "uuid": prompt_id, "client_composed": True})
@@ -234,7 +234,7 @@ class ClaudeTranslator:
             self._start_failed(failure_text(result), resuming=bool(self._setup.resume_token))
             return
         self._messages.close_stream()
-        self._usage.settle(result)
+        self._usage.report_total(result)
         outcome = outcome_of(result, self._api_error)
         self._api_error = self._compaction = ""
         answered = self._taken_up | self._queued.intersection(result.get("user_message_uuids", ()))

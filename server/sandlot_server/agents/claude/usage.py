@@ -46,7 +46,7 @@ class Usage:
             self._counted[parent] = message["id"]
             self.count_call(message["usage"], message["model"])
 
-    def settle(self, result: Json) -> None:
+    def report_total(self, result: Json) -> None:
         self._results += 1
         self._advance(result.get("modelUsage") or {})
         for model, used in (result.get("model_usage_since_last_result") or {}).items():

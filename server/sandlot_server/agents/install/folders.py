@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 import anyio
+import filelock
 
 from sandlot_server.agents.install.steps import Progress
 from sandlot_server.errors import FailedPrecondition
@@ -48,8 +49,6 @@ async def build_once(
 
 @asynccontextmanager
 async def _locked(path: Path, progress: Progress) -> AsyncIterator[None]:
-    import filelock
-
     lock = filelock.FileLock(path, blocking=False)
 
     def taken() -> bool:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Annotated
 
 import anyio
-import typer
+import click
 from anyio.abc import TaskStatus
-from typer import Argument, BadParameter, Option
+from click import BadParameter
 
 from sandlot import aio
 from sandlot_server.cli import options
@@ -21,6 +21,7 @@ from sandlot_server.cli.eval.results import Trial
 from sandlot_server.cli.eval.runner import Runner, plan
 from sandlot_server.cli.eval.suite import MAX_PARALLEL, MAX_REPEAT, Suite, read_rate, read_suite
 from sandlot_server.cli.main import FAILED, INTERRUPTED
+from sandlot_server.cli.parsing import Argument, Option
 from sandlot_server.cli.screen import Screen, print_table
 from sandlot_server.cli.text import one_line
 from sandlot_server.errors import first_cause, suggest
@@ -30,12 +31,12 @@ from sandlot_server.errors import first_cause, suggest
 class Overrides:
     target: Annotated[list[str] | None, Option(metavar="NAME", help="Only this target.")] = None
     case: Annotated[list[str] | None, Option(metavar="NAME", help="Only this case.")] = None
-    repeat: Annotated[int | None, Option(metavar="N", min=1, max=MAX_REPEAT, help="Trials of each case.")] = (
-        None
-    )
-    parallel: Annotated[int | None, Option(metavar="N", min=1, max=MAX_PARALLEL, help="Trials at once.")] = (
-        None
-    )
+    repeat: Annotated[
+        int | None, Option(metavar="N", type=click.IntRange(1, MAX_REPEAT), help="Trials of each case.")
+    ] = None
+    parallel: Annotated[
+        int | None, Option(metavar="N", type=click.IntRange(1, MAX_PARALLEL), help="Trials at once.")
+    ] = None
     min_pass_rate: Annotated[
         str | None, Option(metavar="SHARE", help="What each target must pass, such as 0.9 or 90%.")
     ] = None
@@ -57,10 +58,9 @@ class Overrides:
         )
 
 
-@options.with_groups
 def evaluate(
     *,
-    file: Annotated[Path, Argument(metavar="SUITE", help="A YAML file.", show_default=False)],
+    file: Annotated[Path, Argument(metavar="SUITE", help="A YAML file.")],
     overrides: Overrides,
     as_json: Annotated[bool, Option("--json", help="Print every result as JSON, not the table.")] = False,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
@@ -119,7 +119,7 @@ def evaluate(
         print_table([[cell.upper() for cell in header], *rows])
     if not report.passed:
         Screen().note(f"Not every target passed {results.percent(suite.min_pass_rate)} of its trials.", "red")
-        raise typer.Exit(FAILED)
+        raise click.exceptions.Exit(FAILED)
 
 
 async def _stop_on_signal(*, task_status: TaskStatus[None]) -> None:
@@ -127,7 +127,7 @@ async def _stop_on_signal(*, task_status: TaskStatus[None]) -> None:
     with anyio.open_signal_receiver(signal.SIGTERM) as signals:
         task_status.started()
         await anext(signals)
-    raise typer.Exit(INTERRUPTED)
+    raise click.exceptions.Exit(INTERRUPTED)
 
 
 def _chosen(given: list[str] | None, known: Collection[str], flag: str) -> Collection[str]:

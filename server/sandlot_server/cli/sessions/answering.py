@@ -2,11 +2,12 @@
 
 from typing import Annotated
 
-from typer import Argument, BadParameter, Option
+from click import BadParameter
 
 import sandlot
 from sandlot import v1 as pb
-from sandlot_server.cli.options import Server, not_empty, with_groups
+from sandlot_server.cli.options import Server, not_empty
+from sandlot_server.cli.parsing import Argument, Option
 from sandlot_server.cli.sessions.finding import SessionId, only, opened
 from sandlot_server.cli.text import one_line
 
@@ -15,7 +16,6 @@ RequestId = Annotated[
 ]
 
 
-@with_groups
 def approve(
     *,
     session_id: SessionId,
@@ -31,7 +31,6 @@ def approve(
     print(f"Allowed: {one_line(request.title)}")
 
 
-@with_groups
 def deny(
     *,
     session_id: SessionId,
@@ -48,7 +47,6 @@ def deny(
     print(f"Denied: {one_line(request.title)}")
 
 
-@with_groups
 def answer(
     *,
     session_id: SessionId,
@@ -77,11 +75,10 @@ def answer(
     print("Declined." if decline else "Answered.")
 
 
-@with_groups
 def reply(
     *,
     session_id: SessionId,
-    output: Annotated[str, Argument(metavar="OUTPUT", help="What the model is given.", show_default=False)],
+    output: Annotated[str, Argument(metavar="OUTPUT", help="What the model is given.")],
     request_id: Annotated[
         str | None, Option("--request", metavar="ID", help="If several are pending.")
     ] = None,

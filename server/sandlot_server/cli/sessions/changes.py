@@ -4,18 +4,18 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Annotated
 
-from typer import BadParameter, Option
+from click import BadParameter
 
 import sandlot
 from sandlot import v1 as pb
-from sandlot_server.cli.options import Server, not_empty, with_groups
+from sandlot_server.cli.options import Server, not_empty
+from sandlot_server.cli.parsing import Option
 from sandlot_server.cli.screen import DIFF_STYLES, Screen, change_summary, print_json, print_table, word
 from sandlot_server.cli.sessions.finding import SessionId, opened
 from sandlot_server.cli.text import one_line
 from sandlot_server.errors import FailedPrecondition
 
 
-@with_groups
 def diff(
     *,
     session_id: SessionId,
@@ -56,7 +56,6 @@ def diff(
     print(f"{files} changed, +{found.added_lines:,} -{found.removed_lines:,}")
 
 
-@with_groups
 def rewind(
     *,
     session_id: SessionId,

@@ -2,10 +2,11 @@
 
 from typing import Annotated
 
-from typer import Argument, BadParameter, Option
+from click import BadParameter
 
 import sandlot
-from sandlot_server.cli.options import Server, not_empty, with_groups
+from sandlot_server.cli.options import Server, not_empty
+from sandlot_server.cli.parsing import Argument, Option
 from sandlot_server.cli.screen import word
 from sandlot_server.cli.sessions.finding import SessionId, only, opened
 from sandlot_server.cli.settings import BudgetOptions, SessionOptions
@@ -17,7 +18,6 @@ TurnId = Annotated[
 ]
 
 
-@with_groups
 def steer(
     *,
     session_id: SessionId,
@@ -31,7 +31,6 @@ def steer(
     print(f"Steered turn {item.turn_id}.")
 
 
-@with_groups
 def cancel(*, session_id: SessionId, turn: TurnId = None, server: Server) -> None:
     """Cancel the running turn."""
     with opened(server, session_id) as session:
@@ -44,14 +43,12 @@ def cancel(*, session_id: SessionId, turn: TurnId = None, server: Server) -> Non
     )
 
 
-@with_groups
 def suspend(*, session_id: SessionId, server: Server) -> None:
     """Cancel the turns and stop the agent. The next turn wakes it."""
     with opened(server, session_id) as session:
         print(f"Suspended {session.suspend().id}.")
 
 
-@with_groups
 def update(*, session_id: SessionId, settings: SessionOptions, budget: BudgetOptions, server: Server) -> None:
     """Change settings, or swap the agent. A budget here bounds all turns together."""
     changes = settings.settings()
@@ -66,7 +63,6 @@ def update(*, session_id: SessionId, settings: SessionOptions, budget: BudgetOpt
         print(f"Updated {session.id}.")
 
 
-@with_groups
 def compact(
     *,
     session_id: SessionId,
@@ -82,7 +78,6 @@ def compact(
     print(printable(turn.output_text))
 
 
-@with_groups
 def delete(*, session_ids: Annotated[list[str], Argument(metavar="SESSION")], server: Server) -> None:
     """Erase sessions. A workspace that you supplied is left as it is."""
     with server.connect() as client:

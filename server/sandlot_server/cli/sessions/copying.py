@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Argument, BadParameter, Option
+from click import BadParameter
 
 from sandlot_server.cli.isolation import SandboxOptions
-from sandlot_server.cli.options import Server, not_empty, with_groups
+from sandlot_server.cli.options import Server, not_empty
+from sandlot_server.cli.parsing import Argument, Option
 from sandlot_server.cli.screen import Screen
 from sandlot_server.cli.sessions.finding import SessionId, opened
 from sandlot_server.cli.settings import SecretNames, read_secrets
@@ -17,7 +18,6 @@ from sandlot_server.cli.text import one_line
 NewId = Annotated[str | None, Option("--id", metavar="ID", help="The new session's id.")]
 
 
-@with_groups
 def fork(
     *,
     session_id: SessionId,
@@ -35,7 +35,6 @@ def fork(
         print(session.fork(turn, id=new_id, copy_workspace=copy_workspace).id)
 
 
-@with_groups
 def export(
     *,
     session_id: SessionId,
@@ -44,7 +43,7 @@ def export(
     ] = None,
     format: Annotated[
         Literal["archive", "jsonl", "markdown"],
-        Option(case_sensitive=False, help="An archive can be imported; the others are transcripts."),
+        Option(help="An archive can be imported; the others are transcripts."),
     ] = "archive",
     without_workspace: Annotated[
         bool, Option("--without-workspace", help="Leave out a workspace that the server made.")
@@ -63,7 +62,6 @@ def export(
             session.export(output or sys.stdout.buffer, format, without_workspace=without_workspace)
 
 
-@with_groups
 def import_session(
     *,
     archive: Annotated[str, Argument(metavar="FILE", help="An exported archive; - is stdin.")],

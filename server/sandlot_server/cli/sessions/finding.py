@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
 
-from typer import Argument
-
 import sandlot
 from sandlot_server.cli.options import Server
+from sandlot_server.cli.parsing import Argument
 from sandlot_server.errors import FailedPrecondition
 
-SessionId = Annotated[str, Argument(metavar="SESSION", show_default=False)]
+SessionId = Annotated[str, Argument(metavar="SESSION")]
 
 
 @contextmanager

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from datetime import UTC
 from typing import Annotated, Literal
 
-from typer import Option
+import click
 
 from sandlot import v1 as pb
-from sandlot_server.cli.options import RESTART_SECONDS, Json, Server, not_empty, pairs, with_groups
+from sandlot_server.cli.options import RESTART_SECONDS, Json, Server, not_empty, pairs
+from sandlot_server.cli.parsing import Option
 from sandlot_server.cli.screen import print_json, print_list, print_table, usage_summary, word
 from sandlot_server.cli.sessions.finding import SessionId, opened
 from sandlot_server.cli.transcript import Transcript
@@ -16,10 +17,9 @@ Verbose = Annotated[bool, Option("--verbose", "-v", help="Show reasoning, and al
 State = Literal["starting", "idle", "running", "waiting", "suspended"]
 
 
-@with_groups
 def list_sessions(
     *,
-    state: Annotated[State | None, Option(case_sensitive=False, help="Only those in this state.")] = None,
+    state: Annotated[State | None, Option(help="Only those in this state.")] = None,
     label: Annotated[
         list[str] | None, Option(metavar="KEY=VALUE", help="Only those with this label.")
     ] = None,
@@ -40,7 +40,6 @@ def list_sessions(
         print_list(found, ("ID", "AGENT", "STATE", "UPDATED", "WORKSPACE"), row, as_json)
 
 
-@with_groups
 def show(*, session_id: SessionId, verbose: Verbose = False, as_json: Json = False, server: Server) -> None:
     """Show the settings, the transcript and what is pending."""
     with opened(server, session_id) as session:
@@ -72,12 +71,11 @@ def show(*, session_id: SessionId, verbose: Verbose = False, as_json: Json = Fal
             transcript.show(event)
 
 
-@with_groups
 def watch(
     *,
     session_id: SessionId,
     after: Annotated[
-        int, Option(metavar="SEQUENCE", min=0, max=2**63 - 1, help="Start after this event.")
+        int, Option(metavar="SEQUENCE", type=click.IntRange(0, 2**63 - 1), help="Start after this event.")
     ] = 0,
     turn: Annotated[
         str, Option(metavar="ID", callback=not_empty, help="Follow only this turn, and end with it.")

@@ -1,16 +1,19 @@
 """`python -m sandlot_server.models.scripted [PORT]` serves the scripted model, and prints its URL."""
 
 from contextlib import suppress
-from typing import Annotated
 
 import anyio
-import typer
+import click
 
 from sandlot_server.models.scripted.directives import Script
 from sandlot_server.models.scripted.server import serve
 
 
-def main(port: Annotated[int, typer.Argument(min=0, max=65535, help="0 picks a free one.")] = 0) -> None:
+@click.command()
+@click.argument("port", type=click.IntRange(0, 65535), default=0)
+def main(port: int) -> None:
+    """Serve the scripted model. Port 0 picks a free one."""
+
     async def run() -> None:
         async with serve(Script(), port) as url:
             print(url, flush=True)
@@ -21,4 +24,4 @@ def main(port: Annotated[int, typer.Argument(min=0, max=65535, help="0 picks a f
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    main()

@@ -8,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import structlog
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
@@ -24,7 +23,7 @@ from sandlot_server.observability.telemetry.recorder import Recorder
 
 _LAST_EXPORT_SECONDS = 3
 
-logger = structlog.get_logger()
+logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -81,10 +80,12 @@ def _prometheus(stack: ExitStack, listen: str, path: Path) -> MetricReader:
         raise mistake(path, "telemetry.prometheus", cause) from None
     stack.callback(server.server_close)
     stack.callback(server.shutdown)
-    logger.info("serving metrics", url=f"http://{Address(address.host, server.server_port)}/metrics")
+    logger.info(
+        "serving metrics", extra={"url": f"http://{Address(address.host, server.server_port)}/metrics"}
+    )
     return PrometheusMetricReader()
 
 
 class _IntoOurLog(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        logger.warning("telemetry has trouble", cause=record.getMessage())
+        logger.warning("telemetry has trouble", extra={"cause": record.getMessage()})

@@ -1,5 +1,6 @@
 """Works off one webhook's cursors, oldest first. A cursor is removed only after its receiver has said yes."""
 
+import logging
 import math
 import random
 import time
@@ -9,7 +10,6 @@ from typing import TYPE_CHECKING
 
 import anyio
 import msgspec
-import structlog
 
 from sandlot_server.concurrency import Wakeup
 from sandlot_server.config.observability import WebhookConfig
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # Another replica's cursors are left to it for this long. They are looked for as often.
 ADOPT_SECONDS = 30.0
 
-logger = structlog.get_logger()
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -74,7 +74,9 @@ class Sender:
                     next_try = await self._send_due(http)
                 except Exception as error:  # the store may be away for a while, and the cursors keep
                     known = isinstance(error, SandlotError)
-                    logger.error("webhooks are held up", error=str(error), exc_info=None if known else error)
+                    logger.error(
+                        "webhooks are held up", exc_info=None if known else error, extra={"error": str(error)}
+                    )
                     self._unreachable.extend(self.config.max_backoff_seconds)
                     next_try = self._unreachable.until
                 self._idle = True
@@ -99,7 +101,9 @@ class Sender:
                     http, cursor, backoff
                 )
                 if too_old and not done:
-                    logger.error("a webhook was given up", webhook=self._name, id=cursor.message_id)
+                    logger.error(
+                        "a webhook was given up", extra={"webhook": self._name, "id": cursor.message_id}
+                    )
                     done = True
                 if done:
                     await self._store.delete_record(self._kind, cursor.key)
@@ -130,7 +134,9 @@ class Sender:
             self._unreachable.extend(self.config.max_backoff_seconds)
             cause = type(error).__name__  # its text can hold the URL, and that a token
         backoff.extend(self.config.max_backoff_seconds)
-        logger.warning("a webhook failed", webhook=self._name, id=cursor.message_id, cause=cause)
+        logger.warning(
+            "a webhook failed", extra={"webhook": self._name, "id": cursor.message_id, "cause": cause}
+        )
         return False
 
     async def _cursors(self) -> AsyncIterator[Cursor]:

@@ -5,6 +5,7 @@ import struct
 from collections import deque
 
 import anyio
+import h11
 from anyio.abc import ByteReceiveStream, ByteSendStream, SocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
@@ -20,15 +21,17 @@ _DETACH_KEYS = "ctrl-@,ctrl-_,ctrl-@,ctrl-_,ctrl-@,ctrl-_"  # cannot be switched
 async def attach(socket_path: str, container_id: str, *, terminal: bool) -> "Attachment":
     stream = await anyio.connect_unix(socket_path)
     try:
-        await stream.send(
-            f"POST /containers/{container_id}/attach?stream=1&stdin=1&stdout=1&stderr=1"
-            f"&detachKeys={_DETACH_KEYS} HTTP/1.1\r\n"
-            "Host: engine\r\nConnection: Upgrade\r\nUpgrade: tcp\r\nContent-Length: 0\r\n\r\n".encode()
+        target = (
+            f"/containers/{container_id}/attach?stream=1&stdin=1&stdout=1&stderr=1&detachKeys={_DETACH_KEYS}"
         )
-        incoming = BufferedByteReceiveStream(stream)
-        status = (await incoming.receive_until(b"\r\n\r\n", 65536)).partition(b"\r\n")[0]
-        if status.split()[1] not in (b"101", b"200"):
-            raise FailedPrecondition("SANDBOX_FAILED", f"The engine refused to attach: {status.decode()}")
+        headers = [("Host", "engine"), ("Connection", "Upgrade"), ("Upgrade", "tcp"), ("Content-Length", "0")]
+        http, incoming = h11.Connection(h11.CLIENT), BufferedByteReceiveStream(stream)
+        await stream.send(http.send(h11.Request(method="POST", target=target, headers=headers)))
+        while (answer := http.next_event()) is h11.NEED_DATA:
+            http.receive_data(await stream.receive())
+        if (status := getattr(answer, "status_code", None)) not in (101, 200):
+            raise FailedPrecondition("SANDBOX_FAILED", f"The engine refused to attach, with status {status}.")
+        incoming.feed_data(http.trailing_data[0])
     except BaseException:
         await anyio.aclose_forcefully(stream)
         raise

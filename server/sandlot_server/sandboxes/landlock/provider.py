@@ -117,7 +117,7 @@ class LandlockProvider(HostProvider):
             suspend_keeps=pb.Provider.WORKSPACE,
         )
 
-    def settle(self, sandbox: pb.Sandbox) -> None:
+    def check_workspace(self, sandbox: pb.Sandbox) -> None:
         """Landlock cannot hide anything inside a folder that it grants."""
         if private := mounts.private_folders(self.site, sandbox.workspace):
             raise PermissionDenied(
@@ -137,7 +137,7 @@ class LandlockProvider(HostProvider):
     async def _open(self, sandbox: pb.Sandbox) -> LocalSandbox:
         if not kernel.abi():
             raise FailedPrecondition("PROVIDER_UNAVAILABLE", _MISSING)
-        self.settle(sandbox)  # again, since the server's folders may have moved
+        self.check_workspace(sandbox)  # again, since the server's folders may have moved
         machine = await anyio.to_thread.run_sync(lambda: self._machine)
         return LandlockSandbox(self.site, sandbox, self._launcher, machine)
 

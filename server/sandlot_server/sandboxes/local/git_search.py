@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from sandlot_server.sandboxes.local.git_layout import target_of
 
-_SETTLED_NS = 2 * 10**9  # a folder can change twice within one tick of its file system's clock
+_STABLE_NS = 2 * 10**9  # a folder can change twice within one tick of its file system's clock
 
 
 class Found(NamedTuple):
@@ -39,13 +39,13 @@ class Search:
 
     def run(self, roots: Iterable[Path], skipped: Iterable[Path] = ()) -> Found:
         found, seen, pending = Found(set(), set()), set(map(str, skipped)), list(map(str, roots))
-        listings, settled = {}, time.time_ns() - _SETTLED_NS
+        listings, stable_before = {}, time.time_ns() - _STABLE_NS
         while pending:
             if (folder := pending.pop()) in seen:
                 continue
             seen.add(folder)
             listing = self._list(folder)
-            if listing.changed_ns < settled:
+            if listing.changed_ns < stable_before:
                 listings[folder] = listing
             if listing.has_dot_git:
                 add_pointer(found, Path(folder, ".git"))

@@ -1,6 +1,7 @@
 """A sandbox whose workspace and HOMEs are folders of this machine. Subclasses start its processes."""
 
 import contextlib
+import logging
 import secrets
 import socket
 from abc import ABC, abstractmethod
@@ -8,7 +9,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from pathlib import Path
 
 import anyio
-import structlog
 from anyio.abc import ByteStream, SocketStream
 
 from sandlot import v1 as pb
@@ -22,7 +22,7 @@ from sandlot_server.sandboxes.local.paths import remove_folder
 from sandlot_server.sandboxes.local.process import LocalProcess
 from sandlot_server.sandboxes.local.survey import take_survey
 
-log = structlog.get_logger()
+log = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
 _MAX_CONNECTIONS = 256  # to one exposed service, so that a sandbox cannot use up the server's descriptors
@@ -172,7 +172,7 @@ class LocalProvider(ABC):
     async def _clear_remains(self, sandbox: pb.Sandbox) -> None:
         """Ends what a server that was killed left of it."""
 
-    def settle(self, sandbox: pb.Sandbox) -> None:  # noqa: B027 - most can protect any
+    def check_workspace(self, sandbox: pb.Sandbox) -> None:  # noqa: B027 - most can protect any
         """Refuses a workspace in which it cannot protect the server's files."""
 
     async def create(self, sandbox: pb.Sandbox) -> str:

@@ -52,7 +52,7 @@ if __name__ == "__main__":
     if not Path(sys.argv[1]).is_dir():
         fetch(Path(sys.argv[1]))
     sys.path.insert(0, sys.argv[1])
-    for absent in ("google", "google.rpc", "psutil", "sandlot", "structlog"):
+    for absent in ("google", "google.rpc", "psutil", "sandlot"):
         sys.modules[absent] = Absent(absent)
     from sandlot_server.sandboxes.remote import helper
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 _SERVER = Path(__file__).parents[2]
 _OURS = (
     "__init__.py",
+    "concurrency.py",
     "errors.py",
     "sandboxes/*.py",
     "sandboxes/checkpoints/*.py",

@@ -2,19 +2,19 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import anyio
 import msgspec
-import structlog
 
 from sandlot_server import errors
 from sandlot_server.sandboxes.remote.bundle import Bundle
 from sandlot_server.sandboxes.remote.link import Channel, Json, Link
 from sandlot_server.sandboxes.remote.vendor import Stdio
 
-log = structlog.get_logger()
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ class Connection:
         self.exposed: dict[int, Callable[[Channel], None]] = {}
         self._bundle = bundle
         self._ready = self._sent_bundle = self._leaving = False
-        self._settled = anyio.Event()
+        self._attempted = anyio.Event()
         self._stderr = b""
         self._failure: errors.SandlotError | None = None
         self._scope = anyio.CancelScope()
@@ -45,9 +45,9 @@ class Connection:
             self._failure = error
         finally:
             if self._ready and not self._leaving:
-                log.warning("lost the connection to a sandbox", error=self.lost().message)
+                log.warning("lost the connection to a sandbox", extra={"error": self.lost().message})
             self.link.end()
-            self._settled.set()
+            self._attempted.set()
 
     def _note_stderr(self, data: bytes) -> None:
         self._stderr = (self._stderr + data)[-_STDERR_TAIL_BYTES:]
@@ -55,7 +55,7 @@ class Connection:
     def _hear(self, line: bytes) -> None:
         if line == b"sandlot: ready":
             self._ready = True
-            self._settled.set()
+            self._attempted.set()
         elif line == b"sandlot: send the helper" and not self._sent_bundle:
             self._sent_bundle = True
             self.link.write_line(self._bundle.line)
@@ -67,7 +67,7 @@ class Connection:
         self.exposed.get(request.get("exposed", 0), Channel.close)(channel)
 
     async def started(self) -> None:
-        await self._settled.wait()
+        await self._attempted.wait()
         if not self._ready:
             raise self._failure or errors.FailedPrecondition(
                 "SANDBOX_FAILED",

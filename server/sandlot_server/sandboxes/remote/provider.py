@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import importlib.util
+import logging
 import pkgutil
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import anyio
-import structlog
 
 from sandlot import v1 as pb
 from sandlot_server.concurrency import in_background
@@ -27,7 +27,7 @@ from sandlot_server.sandboxes.remote.link import Link
 from sandlot_server.sandboxes.remote.sandbox import RemoteSandbox
 from sandlot_server.sandboxes.remote.vendor import Gone, Stdio, Vendor
 
-log = structlog.get_logger()
+log = logging.getLogger(__name__)
 
 _GONE = "SANDBOX_GONE"
 _RENEWALS_PER_LIFETIME = 4
@@ -179,7 +179,9 @@ class RemoteProvider:
                 with self._asking(vendor), anyio.fail_after(max(interval, 10)):
                     await vendor.renew(sandbox)
             except SandlotError as error:
-                log.warning("could not renew a sandbox", sandbox_id=sandbox.id, error=error.message)
+                log.warning(
+                    "could not renew a sandbox", extra={"sandbox_id": sandbox.id, "error": error.message}
+                )
             await anyio.sleep(interval)
 
     async def disconnect(self, sandbox: pb.Sandbox) -> None:

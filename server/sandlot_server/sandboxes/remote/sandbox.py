@@ -2,11 +2,11 @@
 
 import contextlib
 import errno
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import IO, Any
 
 import anyio
-import structlog
 from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
@@ -20,7 +20,7 @@ from sandlot_server.sandboxes.remote.files import RemoteFiles
 from sandlot_server.sandboxes.remote.link import Channel, Json
 from sandlot_server.sandboxes.remote.process import start_process
 
-log = structlog.get_logger()
+log = logging.getLogger(__name__)
 
 _MAX_CONNECTIONS = 512  # twice what an honest helper lets through
 _CLOSE_SECONDS = 5

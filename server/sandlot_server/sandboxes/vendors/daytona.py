@@ -37,7 +37,7 @@ class Vendor:
             raise vendor.Gone
         return found
 
-    async def _settled(self, sandbox: pb.Sandbox) -> v2.AsyncSandbox:
+    async def _when_stable(self, sandbox: pb.Sandbox) -> v2.AsyncSandbox:
         found = await self._get(sandbox)
         if found.state not in ("started", "stopped", "paused"):
             await found.wait(until=["started", "stopped", "paused"], timeout=_WAIT_SECONDS)
@@ -60,7 +60,7 @@ class Vendor:
         return created.id
 
     async def wake(self, sandbox: pb.Sandbox) -> None:
-        if (found := await self._settled(sandbox)).state != "started":
+        if (found := await self._when_stable(sandbox)).state != "started":
             await found.start(timeout=_WAIT_SECONDS)
 
     async def run(self, sandbox: pb.Sandbox, argv: Sequence[str], stdio: Stdio) -> None:
@@ -74,7 +74,7 @@ class Vendor:
         await (await self._get(sandbox)).update_lifecycle_policy(timeout_seconds=self._lifetime)
 
     async def suspend(self, sandbox: pb.Sandbox) -> None:
-        if (found := await self._settled(sandbox)).state == "started":
+        if (found := await self._when_stable(sandbox)).state == "started":
             await found.stop(timeout=_WAIT_SECONDS)
 
     async def destroy(self, sandbox: pb.Sandbox) -> None:

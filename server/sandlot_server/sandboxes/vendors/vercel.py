@@ -33,7 +33,7 @@ class Vendor:
             )
         )
 
-    async def _settled(self, sandbox: pb.Sandbox) -> sdk.Sandbox:
+    async def _when_stable(self, sandbox: pb.Sandbox) -> sdk.Sandbox:
         with anyio.fail_after(_WAIT_SECONDS):
             while True:
                 found = await self._client.get_sandbox(name=sandbox.external_id)
@@ -43,7 +43,7 @@ class Vendor:
 
     async def _running(self, sandbox: pb.Sandbox) -> sdk.SandboxRuntimeSession | None:
         """Calls on the session, unlike those on the sandbox, never wake it."""
-        session = (await self._settled(sandbox)).current_session
+        session = (await self._when_stable(sandbox)).current_session
         return session if session and session.status == "running" else None
 
     async def create(self, sandbox: pb.Sandbox) -> str:

@@ -1,12 +1,12 @@
 """Gets the policy's verdicts, with the I/O that comes before one, in the order in which the calls came."""
 
+import logging
 import posixpath
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
 import anyio
-import structlog
 
 from sandlot import v1 as pb
 from sandlot_server.agents.mapping import workspace_path
@@ -25,7 +25,7 @@ T = TypeVar("T")
 _MAX_SECONDS = 30
 _DENY = pb.PermissionRequest.DENY
 
-logger = structlog.get_logger()
+logger = logging.getLogger(__name__)
 
 
 class Examiner:
@@ -116,7 +116,9 @@ class Examiner:
             return None
         except Exception as error:
             trace = self._live.log.masker.traceback(error)
-            logger.error("a tool call's files could not be examined", session=session.id, exception=trace)
+            logger.error(
+                "a tool call's files could not be examined", extra={"session": session.id, "exception": trace}
+            )
         return None
 
 

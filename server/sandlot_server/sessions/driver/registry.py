@@ -1,5 +1,6 @@
 """Which sessions are in memory. It loads one for a command, and brings back any that a failure cut off."""
 
+import logging
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -7,7 +8,6 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 import anyio
-import structlog
 from anyio.abc import TaskGroup
 
 from sandlot import v1 as pb
@@ -26,7 +26,7 @@ RunTask = Callable[["Registry", Driver, Task], Awaitable[inputs.TaskEnded]]
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 60
 
-logger = structlog.get_logger()
+logger = logging.getLogger(__name__)
 
 
 class _Failure(NamedTuple):
@@ -153,7 +153,7 @@ class Registry:
             else:
                 why, kind = masker.traceback(cause), pb.TurnError.SERVER_RESTART
                 message = "The server failed; its log has the cause."
-            logger.error("a session failed", session=driver.id, exception=why)
+            logger.error("a session failed", extra={"session": driver.id, "exception": why})
             self._retry_later(driver.id, failure(kind, message, retryable=True))
         finally:
             del self._drivers[driver.id]
@@ -169,7 +169,9 @@ class Registry:
             self._failures.pop(session_id, None)
         except Exception as error:
             if not (self.stopping or self.draining) and self._failures.get(session_id) is known:
-                logger.error("a session could not be recovered", session=session_id, error=str(error))
+                logger.error(
+                    "a session could not be recovered", extra={"session": session_id, "error": str(error)}
+                )
                 self._retry_later(session_id, known.cause if known else SERVER_RESTART)
 
     def _retry_later(self, session_id: str, cause: Outcome) -> None:

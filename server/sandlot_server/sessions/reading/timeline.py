@@ -70,11 +70,11 @@ class Timeline:
         self._around[rewind.id], self._rewinds[rewind.id] = (earlier, self.now), rewind
 
     async def _move(self, turn_id: str) -> Move | None:
-        moment = await self._moment(turn_id)
+        point = await self._restore_point(turn_id)
         after = await self._store.get_note(self._session.id, notes.after_note(turn_id))
-        if moment and moment.checkpoint and after:
-            return moment.checkpoint, after.decode()
-        if moment is None and turn_id not in self._changed_files:
+        if point and point.checkpoint and after:
+            return point.checkpoint, after.decode()
+        if point is None and turn_id not in self._changed_files:
             return None  # it ended before it reached the agent
         raise NoCheckpoint(
             f"The turn {turn_id!r} has no checkpoints here, so its changes are not known. Name a later turn, "
@@ -85,10 +85,10 @@ class Timeline:
         """A rewind of Sandlot 0.1 put a whole checkpoint back, and did not note which."""
         rewind = self._rewinds.get(rewind_id, pb.Rewind())
         undone = await self._rewind_note(rewind.undo_id)
-        moment = undone.replaced if undone else await self._moment(rewind.turn_id)
-        return moment.checkpoint if moment else ""
+        point = undone.replaced if undone else await self._restore_point(rewind.turn_id)
+        return point.checkpoint if point else ""
 
-    async def _moment(self, turn_id: str) -> notes.RestorePoint | None:
+    async def _restore_point(self, turn_id: str) -> notes.RestorePoint | None:
         return await load_note(self._store, self._session.id, notes.before_note(turn_id), notes.RestorePoint)
 
     async def _rewind_note(self, rewind_id: str) -> notes.RewindNote | None:

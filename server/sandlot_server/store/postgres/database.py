@@ -4,8 +4,9 @@ import asyncio
 import itertools
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import anyio
 import asyncpg
@@ -21,7 +22,7 @@ T = TypeVar("T")
 
 ERRORS = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 # The database is restarting, failing over or out of reach, or the statement met another.
-PASSING = (
+_TRANSIENT = (
     OSError,
     asyncpg.InternalClientError,
     asyncpg.PostgresConnectionError,
@@ -59,9 +60,14 @@ class Database:
     def __init__(self, url: str, size: int, patience_seconds: float) -> None:
         self._url = url
         self._patience_seconds = patience_seconds
-        self._slots = asyncio.Semaphore(size)
-        self._idle: list[Connection] = []
+        self._pool = asyncpg.create_pool(
+            min_size=0, max_size=size, connect=lambda *_, **__: self.connect(), reset=_keep_as_it_is
+        )
         self._tasks: set[asyncio.Task[Any]] = set()
+
+    async def __aenter__(self) -> Self:
+        await self._pool
+        return self
 
     async def connect(self) -> Connection:
         return await asyncpg.connect(self._url, timeout=_CONNECT_SECONDS, server_settings=_SETTINGS)
@@ -78,13 +84,12 @@ class Database:
         task.add_done_callback(self._finished)
         return await asyncio.shield(task)
 
-    async def aclose(self) -> None:
+    async def __aexit__(self, *_: object) -> None:
         for task in self._tasks:
             task.cancel()
         with anyio.CancelScope(shield=True):
             await asyncio.gather(*self._tasks, return_exceptions=True)
-        while self._idle:
-            self._idle.pop().terminate()
+        self._pool.terminate()
 
     def _finished(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
@@ -95,9 +100,9 @@ class Database:
         deadline, again = anyio.current_time() + self._patience_seconds, False
         while True:
             try:
-                async with asyncio.timeout(_STATEMENT_SECONDS), self._slots:
+                async with asyncio.timeout(_STATEMENT_SECONDS):
                     return await self._attempt(work, again)
-            except PASSING as error:
+            except _TRANSIENT as error:
                 if anyio.current_time() >= deadline:
                     raise unavailable(str(error) or "it did not answer") from None
             except ERRORS as error:
@@ -106,18 +111,26 @@ class Database:
             await asyncio.sleep(RETRY_SECONDS)
 
     async def _attempt(self, work: Callable[[Connection, bool], Awaitable[T]], again: bool) -> T:
-        self._idle = [db for db in self._idle if not db.is_closed()]
-        db = self._idle.pop() if self._idle else await self.connect()
-        try:
-            result = await work(db, again)
-        except BaseException as error:
-            lost = isinstance(error, asyncpg.InterfaceError) and db.is_closed()
-            db.terminate()
-            if lost:
-                raise ConnectionResetError(str(error)) from None
-            raise
-        self._idle.append(db)
-        return result
+        db: Any
+        async with self._pool.acquire() as db:
+            try:
+                return await work(db, again)
+            except BaseException as error:
+                if _is_lost(db) and isinstance(error, asyncpg.InterfaceError):
+                    raise ConnectionResetError(str(error)) from None
+                with suppress(asyncpg.InterfaceError):
+                    db.terminate()  # after a failover it may lead to a database that only reads
+                raise
+
+
+def _is_lost(db: Connection) -> bool:
+    with suppress(asyncpg.InterfaceError):  # the pool has taken it back
+        return db.is_closed()
+    return True
+
+
+async def _keep_as_it_is(_: object) -> None:
+    """No statement changes a setting, so a reset would only cost a round trip."""
 
 
 def _explain(error: Exception) -> SandlotError:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Collection, Sequence
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
 import anyio
@@ -29,7 +29,7 @@ async def open_postgres(url: str, replica: Member) -> AsyncIterator[tuple[Store,
     where = check_url(url)
     async with AsyncExitStack() as stack:
         readers, writing, renewals = [
-            await stack.enter_async_context(aclosing(Database(url, size, replica.lease_seconds)))
+            await stack.enter_async_context(Database(url, size, replica.lease_seconds))
             for size in (_READERS, 1, 1)
         ]
         try:

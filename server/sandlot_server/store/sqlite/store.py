@@ -1,15 +1,16 @@
 """The part of the Store contract that is SQLite's own."""
 
 import asyncio
-import fcntl
 import json
 import uuid
-from collections.abc import AsyncIterator, Collection, Iterator, Sequence
-from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
+
+import filelock
 
 from sandlot_server.errors import FailedPrecondition, ResourceExhausted, SandlotError
 from sandlot_server.store.contract import DRAFT_PREFIX, Batch, Store, no_such_session
@@ -24,16 +25,13 @@ _ERASE_ROWS = 200  # at a time, so that erasing a long session holds up no other
 _VACUUM_PAGES = 1000
 
 
-@contextmanager
-def _alone_with(path: Path) -> Iterator[None]:
+def _alone_with(path: Path) -> AbstractContextManager[object]:
     """A second server would take the first one's running turns for the remains of a crash."""
-    with Path(f"{path.resolve()}-lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            cause = f"{path} is in use by another server. Servers can share only a PostgreSQL store."
-            raise FailedPrecondition("STORE_IN_USE", cause) from None
-        yield
+    try:
+        return filelock.FileLock(f"{path.resolve()}-lock").acquire(blocking=False)
+    except filelock.Timeout:
+        cause = f"{path} is in use by another server. Servers can share only a PostgreSQL store."
+        raise FailedPrecondition("STORE_IN_USE", cause) from None
 
 
 @asynccontextmanager

@@ -4,6 +4,7 @@ At other times a change is the user's own, and becomes part of the next baseline
 """
 
 import contextlib
+import logging
 import pickle
 import threading
 from collections.abc import Callable, Hashable
@@ -11,7 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import anyio
-import structlog
 
 from sandlot import v1 as pb
 from sandlot_server.sandboxes.contract import Sandbox, Site
@@ -21,7 +21,7 @@ from sandlot_server.workspaces.guard import baseline as baselines
 from sandlot_server.workspaces.guard import trees
 from sandlot_server.workspaces.guard.baseline import Baseline
 
-log = structlog.get_logger()
+log = logging.getLogger(__name__)
 
 Notify = Callable[[pb.Notice], None]
 
@@ -104,7 +104,7 @@ class Guard:
         try:
             messages = await anyio.to_thread.run_sync(self._put_back, watch, baseline, search)
         except Exception:
-            log.exception("could not check a workspace", sandbox_id=watch.sandbox_id)
+            log.exception("could not check a workspace", extra={"sandbox_id": watch.sandbox_id})
             messages = ["Git's hooks and config could not be checked. Look at them before you run git."]
         if last:
             watch.baseline = None
@@ -114,7 +114,7 @@ class Guard:
             for notify in watch.holders.values():
                 notify(notice)
             if not watch.holders and notice not in watch.untold:
-                log.warning(notice.message, sandbox_id=watch.sandbox_id)
+                log.warning(notice.message, extra={"sandbox_id": watch.sandbox_id})
                 watch.untold.append(notice)
 
     def _others(self, baseline: Baseline) -> list[Baseline]:

@@ -18,6 +18,7 @@ from sandlot_server.sessions.driver.agent.tools import offer_tools
 from sandlot_server.sessions.driver.examiner import Examiner
 from sandlot_server.sessions.driver.live_session import LiveSession
 from sandlot_server.sessions.driver.services import Services
+from sandlot_server.sessions.log.ids import new_id
 from sandlot_server.settings.tools import with_secrets
 
 
@@ -104,6 +105,7 @@ async def prepare(
             resume_token,
             services.catalog.config(adapter.id),
             loaded.repository,
+            new_id("run"),
         )
         launch = adapter.launch(setup)
         for path, text in launch.files.items():

@@ -1,13 +1,13 @@
 """One run of a session's agent, from its installation to the end of its whole process tree."""
 
 import dataclasses
+import logging
 import signal
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 
 import anyio
-import structlog
 from anyio.abc import TaskGroup
 
 from sandlot import v1 as pb
@@ -32,7 +32,7 @@ _TERMINATE_SECONDS = 2  # between SIGTERM and SIGKILL
 _LAST_OUTPUT_SECONDS = 3
 _PIPE_CLOSED = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError, BrokenPipeError)
 
-logger = structlog.get_logger()
+logger = logging.getLogger(__name__)
 
 
 class AgentProcess:
@@ -276,7 +276,10 @@ class AgentProcess:
     def _crashed(self, error: BaseException) -> None:
         if not isinstance(error, SandlotError):
             trace = self._live.log.masker.traceback(error)
-            logger.error("the agent's adapter failed", session=self._live.state.session.id, exception=trace)
+            logger.error(
+                "the agent's adapter failed",
+                extra={"session": self._live.state.session.id, "exception": trace},
+            )
         kind = pb.TurnError.AGENT_ERROR if self.output.is_ready else pb.TurnError.START_FAILED
         if isinstance(error, SandlotError) and error.reason == "DISK_FULL":
             kind = pb.TurnError.STORAGE

@@ -1,2 +1,0 @@
-class Misuse(Exception):
-    """The command line is wrong."""
