@@ -332,7 +332,7 @@ local messages = {
     {json = "overwrite", proto = "overwrite"},
   },
   ["Notice"] = {
-    {json = "kind", proto = "kind", values = {"KIND_UNSPECIFIED", "INFO", "WARNING", "RETRY", "INSTALL", "CONTEXT_LOST", "HANDOVER", "MCP_SERVER_FAILED", "NETWORK_DENIED", "OUT_OF_MEMORY", "WORKSPACE_LOST", "ROUTE", "BACKOFF", "FALLBACK", "CHECK", "INPUT_DROPPED"}},
+    {json = "kind", proto = "kind", values = {"KIND_UNSPECIFIED", "INFO", "WARNING", "RETRY", "INSTALL", "CONTEXT_LOST", "HANDOVER", "MCP_SERVER_FAILED", "NETWORK_DENIED", "OUT_OF_MEMORY", "WORKSPACE_LOST", "ROUTE", "BACKOFF", "FALLBACK", "CHECK", "INPUT_DROPPED", "PAUSED", "RESUMED"}},
     {json = "message", proto = "message"},
     {json = "detail", proto = "detail", message = "Notice.Detail"},
   },
@@ -404,6 +404,8 @@ local messages = {
     {json = "id", proto = "id"},
     {json = "decision", proto = "decision", values = {"DECISION_UNSPECIFIED", "ALLOW_ONCE", "ALLOW_FOR_SESSION", "DENY", "DENY_AND_CANCEL"}},
     {json = "message", proto = "message"},
+    {json = "updatedInputJson", proto = "updated_input_json"},
+    {json = "onBehalfOf", proto = "on_behalf_of"},
   },
   ["RetryPolicy"] = {
     {json = "maxRetries", proto = "max_retries"},

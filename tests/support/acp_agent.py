@@ -4,6 +4,7 @@ It is one file, because an isolating sandbox is given only the files that an age
 
 A prompt's commands are the lines at its end, one a line, run in order; what Sandlot adds in <sandlot-...>
 elements does not count. A prompt with none is echoed. Text with no tool call between is one message.
+A turn that resumes goes on after the last tool call that has ended.
 
     SAY text / THINK text   one chunk
     FLOOD n [bytes]         n chunks at full speed, each "<index> " padded with x to 64 bytes
@@ -19,6 +20,7 @@ elements does not count. A prompt with none is echoed. Text with no tool call be
     BACKGROUND commands     the same, but the turn does not wait for it
     LATER seconds command   runs it that much later, whatever has happened to the turn
     USAGE in out [cached] [usd]   adds to the turn's usage; `in` includes `cached`
+    ONCE command            runs it, but not again in a turn that resumes
     SLEEP seconds / HANG    silent for that long / until cancelled
     AWAIT path              silent until that file exists, or until cancelled
     DEAF                    says "deaf", and then ignores cancel, SIGINT, SIGTERM and the end of its input
@@ -147,9 +149,24 @@ class Turn:
         self.session.prompts.append(self.text)
         self.session.save()
         typed = re.sub(r"(?s)<(sandlot-[\w-]+).*?</\1>", "", self.text)
-        lines = [line.strip() for line in typed.splitlines() if line.strip()]
-        self.run(list(itertools.takewhile(self.command, reversed(lines)))[::-1] or ["ECHO"])
+        resumed = re.search(r"(?s)<sandlot-resume>.*?The task: (.*?)\n\nSo far:(.*)", self.text)
+        lines = [line.strip() for line in (resumed[1] if resumed else typed).splitlines() if line.strip()]
+        lines = list(itertools.takewhile(self.command, reversed(lines)))[::-1] or ["ECHO"]
+        self.run(self.left_to_do(lines, resumed[2]) if resumed else lines)
         return self.result | ({"stopReason": "cancelled"} if self.cancelled.is_set() else {})
+
+    def left_to_do(self, lines, record):
+        ended = len(re.findall(r"(?m)^Tool call \((?!cancelled)", record))
+        calls = [
+            at
+            for at, line in enumerate(lines)
+            if line.split()[0] in ("RUN", "PERMIT", "WRITE", "AGENT", "BACKGROUND")
+        ]
+        done = calls[:ended]
+        return [line for line in lines[done[-1] + 1 if done else 0 :] if not line.startswith("ONCE ")]
+
+    def ONCE(self, line):
+        self.run([line])
 
     def command(self, line):
         name = line.partition(" ")[0]

@@ -284,6 +284,13 @@ class Translator(Protocol):
         raise _missing(Feature.LIST_MODELS)
 
 
+class Correcting(Protocol):
+    """The translator of an adapter that declares `corrects_calls`."""
+
+    def correct(self, key: str, arguments: Json) -> None:
+        """In place of `resolve`. It asks for permission again, with the approver's arguments."""
+
+
 def _missing(feature: Feature) -> TypeError:
     return TypeError(f"The adapter declares {feature.value!r}, but its translator has no method for it.")
 
@@ -316,6 +323,8 @@ class Adapter:
     outside: bool = False
     # It takes a model's final refusal as it came, tries no more, and may have an answer to it.
     handles_refusals: bool = False
+    # It can run a call with an approver's arguments. Any other is started again, and its model asked to.
+    corrects_calls: bool = False
     one_turn_per_process: bool = False
     verified: bool = True
     note: str = ""

@@ -10,7 +10,7 @@ from sandlot_server.app.retention import enforce_forever
 from sandlot_server.config import Retention
 from sandlot_server.errors import Elsewhere, SandlotError
 from sandlot_server.rpc.core import Core
-from sandlot_server.sessions.commands.delegation import run_task
+from sandlot_server.sessions.commands.delegation import Delegation
 from sandlot_server.sessions.driver.registry import Registry
 from sandlot_server.sessions.driver.services import Services
 from sandlot_server.sessions.reading.watching import Watchers
@@ -21,11 +21,14 @@ logger = logging.getLogger(__name__)
 @asynccontextmanager
 async def open_core(services: Services, retention: Retention) -> AsyncIterator[Core]:
     async with anyio.create_task_group() as tasks:
-        core = Core(services, Registry(services, tasks, run_task), Watchers(services.store, services.limits))
+        core = Core(
+            services, Registry(services, tasks, Delegation), Watchers(services.store, services.limits)
+        )
         try:
             await _destroy_ownerless_sandboxes(services)
             await core.registry.recover_all()
             tasks.start_soon(enforce_forever, core.registry, retention)
+            tasks.start_soon(core.registry.wake_forever)
             yield core
         finally:
             await core.stop()

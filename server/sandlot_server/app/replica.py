@@ -10,8 +10,6 @@ from sandlot_server.concurrency import in_background
 from sandlot_server.config.schema import ReplicasConfig
 from sandlot_server.errors import SandlotError, first_cause
 from sandlot_server.sessions.driver.registry import Registry
-from sandlot_server.sessions.machine import inputs
-from sandlot_server.sessions.machine.state import SERVER_RESTART
 from sandlot_server.workspaces.shared import SharedWorkspaces
 
 _SWEEPS_PER_LEASE = 5
@@ -48,14 +46,10 @@ class Replica:
             await self._show_readiness()
 
     async def drain(self) -> None:
-        """Hands each sandbox over as soon as no turn runs in it. Queued turns go with it."""
-        registry, kept = self.registry, None
-        registry.draining = True
+        """Hands each sandbox over as soon as its sessions have paused. Their turns go with it."""
+        kept = None
         await self._show_readiness()
-        logger.info("draining", extra={"seconds": self._config.drain_seconds})
-        with anyio.move_on_after(self._config.drain_seconds), suppress(SandlotError):
-            for live in registry.drivers():
-                live.submit(inputs.Unload(None))
+        with suppress(SandlotError):
             await self._leases.announce(self._address, accepting=False)
             while kept != set() and not self._leases.lapsed.is_set():
                 if (in_use := self._sandboxes_in_use()) == kept:
@@ -63,16 +57,15 @@ class Replica:
                 else:
                     await self.workspaces.hand_over(keep=in_use)
                     kept = in_use
-        for live in registry.drivers():
-            live.submit(inputs.Unload(SERVER_RESTART))
 
     async def _sweep_forever(self) -> None:
         while True:
             for sweep in range(_SWEEPS_PER_TIDYING):
                 try:
                     if not self.registry.draining:
-                        await self.registry.recover_all()
+                        # First, or a turn that keeps looking for its workspace would keep its lease too.
                         await self._leases.release(self._sandboxes_in_use(), only_borrowed=True)
+                        await self.registry.recover_all()
                     if sweep == 0:
                         await self.workspaces.tidy()
                 except Exception as error:  # one bad session must not bring down each replica in turn

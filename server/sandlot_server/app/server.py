@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import anyio
+from msgspec.structs import replace
 
 from sandlot import _locations
 from sandlot_server.agents.catalog import Catalog
@@ -42,6 +43,7 @@ from sandlot_server.settings.profiles.library import Profiles
 if TYPE_CHECKING:
     from sandlot_server.app.replica import Replica
 
+_CANCEL_SECONDS = 10
 _MIN_MASKED_LENGTH = 12  # a shorter key of the server's is a stand-in such as "dummy", and an ordinary word
 
 logger = logging.getLogger(__name__)
@@ -107,15 +109,27 @@ async def run_server(options: Options, greet: Callable[[str | None, str | None],
         token_source = "none" if token is None else "as given" if options.token else f"in {token_file}"
         logger.info("serving", extra={"grpc": str(address), "http": http_url or "off", "token": token_source})
         greet(http_url, token)
+        has_successor = False
         async with anyio.create_task_group() as waiting:
             if options.exit_with_stdin:
                 waiting.start_soon(_cancel_when_stdin_ends, waiting.cancel_scope)
             await anext(signals)
-            if replica:
+            if has_successor := not storage.is_in_memory(options.store):
                 waiting.start_soon(_cancel_on_next, signals, waiting.cancel_scope)
-                await replica.drain()
+                await _drain(core, replica, options.config.replicas.drain_seconds)
             waiting.cancel_scope.cancel()
+        if not has_successor and not replica:
+            with anyio.move_on_after(_CANCEL_SECONDS):
+                await core.registry.cancel_all()
         logger.info("stopping")
+
+
+async def _drain(core: Core, replica: "Replica | None", seconds: float) -> None:
+    """Running tools may finish, and no other starts."""
+    logger.info("draining", extra={"seconds": seconds})
+    core.registry.drain()
+    with anyio.move_on_after(seconds):
+        await (replica.drain() if replica else core.registry.drained())
 
 
 async def _open_services(stack: AsyncExitStack, options: Options, token: str | None) -> Services:
@@ -180,9 +194,13 @@ def _own_files(options: Options) -> OwnFiles:
 
 def _check_replica_options(options: Options) -> None:
     if not storage.is_shared(options.store):
-        if options.advertise or options.config.replicas != ReplicasConfig():
+        if options.advertise or replace(options.config.replicas, drain_seconds=0) != ReplicasConfig(
+            drain_seconds=0
+        ):
             raise InvalidArgument(
-                "BAD_FLAG", "--advertise and [replicas] need --store postgresql://... Add that, or drop them."
+                "BAD_FLAG",
+                "--advertise, and all of [replicas] but drain_seconds, need --store postgresql://... "
+                "Add that, or drop them.",
             )
         return
     has_token = options.no_token or (options.token or "").strip()

@@ -25,6 +25,10 @@ def is_shared(url: str | None) -> bool:
     return (url or "").strip().lower().startswith(("postgresql://", "postgres://"))
 
 
+def is_in_memory(url: str | None) -> bool:
+    return (url or "").strip().lower() == "memory"
+
+
 def sqlite_file(url: str | None) -> Path | None:
     scheme, _, rest = (url or "").strip().partition(":")
     return typed_path(rest.removeprefix("//")).absolute() if scheme.lower() == "sqlite" and rest else None
@@ -67,7 +71,7 @@ async def open_storage(
         shared = SharedWorkspaces(config.sandboxes, folder, store, environ, idle_seconds, own_files, leases)
         return Storage(store, await stack.enter_async_context(shared))
 
-    if in_memory := url.lower() == "memory":
+    if in_memory := is_in_memory(url):
         if config.store.survive_power_loss:
             raise InvalidArgument(
                 "BAD_FLAG", "--store memory cannot keep store.survive_power_loss. Drop one."

@@ -1,13 +1,13 @@
 """The keys under [telemetry] and [webhooks]."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
 
 from sandlot_server.config.durations import Positive
 
 Url = Annotated[str, Meta(pattern=r"^https?://[^\s/]+\S*$")]
-WebhookType = Literal["turn.ended", "permission.requested", "question.asked"]
+WebhookType = Literal["turn.ended", "permission.requested", "question.asked", "tool.requested"]
 
 
 class TelemetryConfig(Struct, frozen=True, forbid_unknown_fields=True):
@@ -20,7 +20,7 @@ class TelemetryConfig(Struct, frozen=True, forbid_unknown_fields=True):
 class WebhookConfig(Struct, frozen=True, forbid_unknown_fields=True):
     url: Url
     secret_env: str
-    types: tuple[WebhookType, ...] = ("turn.ended", "permission.requested", "question.asked")
+    types: tuple[WebhookType, ...] = get_args(WebhookType)
     timeout_seconds: Positive = 15
     max_backoff_seconds: Positive = 300
     give_up_hours: Positive = 72

@@ -75,6 +75,8 @@ class Limits(Section, frozen=True):
     max_line_bytes: Size = 64 * MIB
     max_archive_bytes: Count = 4096 * MIB
     idle_seconds: Positive = 600
+    park_seconds: Positive = 300
+    resume_within_seconds: Positive = 3600
     start_seconds: Positive = 120
     mcp_start_seconds: Positive = 30
     stall_seconds: Positive = 900
@@ -94,7 +96,7 @@ class StoreConfig(Section, frozen=True):
 
 
 class ReplicasConfig(Section, frozen=True):
-    lease_seconds: Annotated[float, Meta(ge=1, le=3600)] = 20
+    lease_seconds: Annotated[float, Meta(ge=1, le=3600)] = 6
     drain_seconds: Annotated[float, Meta(ge=0)] = 300
     ca_file: Path | None = None  # that signed the other replicas' certificates; the system's if unset
 

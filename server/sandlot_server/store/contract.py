@@ -91,7 +91,10 @@ class Store(Records, Protocol):
 
     async def existing_sessions(self, session_ids: Collection[str]) -> set[str]: ...
 
-    async def unfinished_sessions(self) -> Sequence[str]:
+    async def next_wake_time(self) -> int | None:
+        """The earliest that is yet to come."""
+
+    async def unfinished_sessions(self, now_ns: int) -> Sequence[str]:
         """Those that are not SUSPENDED, have an open resource or are due to wake; not another replica's."""
 
     async def sessions_by_age(self, limit: int) -> Sequence[pb.Session]:

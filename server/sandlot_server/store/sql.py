@@ -113,10 +113,15 @@ class SqlStore(ABC):
         where = f"NOT {IS_DRAFT} AND s.state = ? ORDER BY s.update_ns LIMIT ?"
         return [stored.session for stored in await self._sessions(where, pb.Session.SUSPENDED, limit)]
 
-    async def unfinished_sessions(self) -> Sequence[str]:
-        return [
-            session_id for (session_id,) in await self._rows(UNFINISHED_SESSIONS, time.time_ns().to_bytes(8))
-        ]
+    async def next_wake_time(self) -> int | None:
+        sql = f"""SELECT value FROM notes WHERE name = '{WAKE_NOTE}' AND length(value) > 0 AND value > ?
+                  ORDER BY value LIMIT 1"""
+        return next(
+            (int.from_bytes(value) for (value,) in await self._rows(sql, time.time_ns().to_bytes(8))), None
+        )
+
+    async def unfinished_sessions(self, now_ns: int) -> Sequence[str]:
+        return [session_id for (session_id,) in await self._rows(UNFINISHED_SESSIONS, now_ns.to_bytes(8))]
 
     async def get_resource(self, session_id: str, kind: Kind, resource_id: str) -> Resource | None:
         found = await self._resources(session_id, kind, "r.id = ?", resource_id)

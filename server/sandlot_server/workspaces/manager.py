@@ -40,6 +40,8 @@ class Arrival(NamedTuple):
 
 
 class Workspaces:
+    replica = ""  # this server's name, if there are several
+
     def __init__(
         self,
         config: SandboxesConfig,

@@ -47,7 +47,7 @@ class SharedWorkspaces(Workspaces):
         leases: Leases,
     ) -> None:
         super().__init__(config, data_dir, records, environ, idle_seconds, own_files)
-        self.leases = leases
+        self.leases, self.replica = leases, leases.name
         self._started_as: dict[str, pb.Sandbox] = {}  # for stopping them with no database
 
     async def lease(self, sandbox_id: str) -> Lease:

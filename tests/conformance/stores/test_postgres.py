@@ -139,12 +139,12 @@ async def test_only_the_holder_of_the_lease_appends(db, pair):
 
     await a_leases.claim("box")
     log = await Log(a).create(state="IDLE", sandbox_id="box")
-    assert ((await b_leases.claim("box")).holder, await b.unfinished_sessions()) == ("a", [])
+    assert ((await b_leases.claim("box")).holder, await b.unfinished_sessions(0)) == ("a", [])
     with refusal("REPLICA_UNAVAILABLE"):
         await Log(b, head=1).add(notice())
 
     db.sql("DELETE FROM replicas WHERE name = 'a'")  # as when it has been paused, and does not know yet
-    assert (await b.unfinished_sessions(), (await b_leases.claim("box")).holder) == (["s"], "b")
+    assert (await b.unfinished_sessions(0), (await b_leases.claim("box")).holder) == (["s"], "b")
     for rejoined in (False, True):
         if rejoined:
             await a_leases.rejoin()

@@ -149,7 +149,7 @@ async def test_a_session_is_unsettled_while_it_is_awake_or_has_something_open(st
     await Log(store, "awake").create(state="IDLE")
     await (await Log(store, "queued").create()).add(turn("turn_queued", "t"))
     await (await Log(store, "ended").create()).add(turn("turn_queued", "t"), turn("turn_ended", "t"))
-    assert sorted(await store.unfinished_sessions()) == ["awake", "queued"]
+    assert sorted(await store.unfinished_sessions(0)) == ["awake", "queued"]
 
 
 async def test_resources_keep_their_first_place_and_their_latest_form(store):
@@ -199,7 +199,7 @@ async def test_contents_and_notes_belong_to_their_session(store):
 async def test_a_draft_is_unlisted_until_it_is_published(store):
     await Log(store, "taken").create()
     await (await Log(store, "~draft").create(state="IDLE")).add(notice("early"))
-    assert (len(await store.list_sessions(None, 9)), await store.unfinished_sessions()) == (1, [])
+    assert (len(await store.list_sessions(None, 9)), await store.unfinished_sessions(0)) == (1, [])
     with refusal("SESSION_EXISTS"):
         await store.publish("~draft", "taken")
     await store.publish("~draft", "s")

@@ -24,7 +24,7 @@ class Heard(list):
     admitting = True
     hear = list.append
 
-    def admit(self):
+    async def admit(self, body):
         return self.admitting
 
 
@@ -190,7 +190,11 @@ async def test_an_endpoint_that_never_took_a_connection_is_soon_given_up(relay, 
 
 
 async def test_one_that_has_answered_before_is_waited_for_until_the_session_stops(relay, heard):
-    heard.admit = lambda: sum(each.seconds for each in heard) < 1.6
+
+    async def admit(body):
+        return sum(each.seconds for each in heard) < 1.6
+
+    heard.admit = admit
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         async with relay(f"http://127.0.0.1:{closed.getsockname()[1]}", reached=True) as client:

@@ -266,6 +266,10 @@ class Notice(_message.Message):
         """The turn's check has been run."""
         INPUT_DROPPED: Notice._Kind.ValueType  # 30
         """The model refused an input. It is taken out of the agent's memory, so that later turns can work."""
+        PAUSED: Notice._Kind.ValueType  # 31
+        """The agent is stopped, for a long wait or with its server. The turn and its requests stay open."""
+        RESUMED: Notice._Kind.ValueType  # 32
+        """A paused turn goes on."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
         """What a notice is about. More kinds may be added."""
@@ -302,6 +306,10 @@ class Notice(_message.Message):
     """The turn's check has been run."""
     INPUT_DROPPED: Notice.Kind.ValueType  # 30
     """The model refused an input. It is taken out of the agent's memory, so that later turns can work."""
+    PAUSED: Notice.Kind.ValueType  # 31
+    """The agent is stopped, for a long wait or with its server. The turn and its requests stay open."""
+    RESUMED: Notice.Kind.ValueType  # 32
+    """A paused turn goes on."""
 
     @_typing.final
     class Detail(_message.Message):

@@ -26,7 +26,7 @@ from google.api import field_behavior_pb2 as google_dot_api_dot_field__behavior_
 from sandlot.v1 import content_pb2 as sandlot_dot_v1_dot_content__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15sandlot/v1/item.proto\x12\nsandlot.v1\x1a\x1fgoogle/api/field_behavior.proto\x1a\x18sandlot/v1/content.proto\"\x99\x04\n\x04Item\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07turn_id\x18\x02 \x01(\t\x12\x16\n\x0eparent_item_id\x18\x03 \x01(\t\x12\'\n\x06status\x18\x04 \x01(\x0e\x32\x17.sandlot.v1.Item.Status\x12)\n\ttruncated\x18\x05 \x03(\x0b\x32\x16.sandlot.v1.Truncation\x12/\n\x0cuser_message\x18\n \x01(\x0b\x32\x17.sandlot.v1.UserMessageH\x00\x12\x31\n\ragent_message\x18\x0b \x01(\x0b\x32\x18.sandlot.v1.AgentMessageH\x00\x12*\n\treasoning\x18\x0c \x01(\x0b\x32\x15.sandlot.v1.ReasoningH\x00\x12)\n\ttool_call\x18\r \x01(\x0b\x32\x14.sandlot.v1.ToolCallH\x00\x12 \n\x04plan\x18\x0e \x01(\x0b\x32\x10.sandlot.v1.PlanH\x00\x12,\n\ncompaction\x18\x0f \x01(\x0b\x32\x16.sandlot.v1.CompactionH\x00\"u\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x0f\n\x0bIN_PROGRESS\x10\x01\x12\x0c\n\x08\x44\x45TACHED\x10\x02\x12\r\n\tCOMPLETED\x10\x03\x12\n\n\x06\x46\x41ILED\x10\x04\x12\n\n\x06\x44\x45NIED\x10\x05\x12\r\n\tCANCELLED\x10\x06\x42\x06\n\x04kind\"[\n\x0bUserMessage\x12\x0c\n\x04text\x18\x01 \x01(\t\x12+\n\x0b\x61ttachments\x18\x02 \x03(\x0b\x32\x16.sandlot.v1.Attachment\x12\x11\n\tgenerated\x18\x03 \x01(\x08\"\x1c\n\x0c\x41gentMessage\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x19\n\tReasoning\x12\x0c\n\x04text\x18\x01 \x01(\t\"\xeb\x02\n\x08ToolCall\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05title\x18\x02 \x01(\t\x12/\n\x08\x63\x61tegory\x18\x03 \x01(\x0e\x32\x1d.sandlot.v1.ToolCall.Category\x12\x12\n\ninput_json\x18\x04 \x01(\t\x12\x0e\n\x06output\x18\x05 \x01(\t\x12$\n\x07\x63ommand\x18\x06 \x01(\x0b\x32\x13.sandlot.v1.Command\x12,\n\x0c\x66ile_changes\x18\x07 \x03(\x0b\x32\x16.sandlot.v1.FileChange\x12\r\n\x05paths\x18\x08 \x03(\t\x12\x18\n\x10\x63hild_session_id\x18\x46 \x01(\t\"p\n\x08\x43\x61tegory\x12\x18\n\x14\x43\x41TEGORY_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x43OMMAND\x10\x01\x12\x08\n\x04\x45\x44IT\x10\x02\x12\x08\n\x04READ\x10\x03\x12\x07\n\x03WEB\x10\x04\x12\x07\n\x03MCP\x10\x05\x12\x0c\n\x08SUBAGENT\x10\x06\x12\t\n\x05OTHER\x10\x07\"J\n\x07\x43ommand\x12\x0c\n\x04line\x18\x01 \x01(\t\x12\x0b\n\x03\x63wd\x18\x02 \x01(\t\x12\x16\n\texit_code\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x0c\n\n_exit_code\"\xd0\x03\n\nFileChange\x12\x0c\n\x04path\x18\x01 \x01(\t\x12)\n\x04kind\x18\x02 \x01(\x0e\x32\x1b.sandlot.v1.FileChange.Kind\x12\x0c\n\x04\x64iff\x18\x03 \x01(\t\x12\x10\n\x08old_path\x18\x04 \x01(\t\x12\x18\n\x0b\x61\x64\x64\x65\x64_lines\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x1a\n\rremoved_lines\x18\x06 \x01(\x05H\x01\x88\x01\x01\x12\x31\n\x08omission\x18\x07 \x01(\x0e\x32\x1f.sandlot.v1.FileChange.Omission\x12\x10\n\x08old_mode\x18\x08 \x01(\t\x12\x10\n\x08new_mode\x18\t \x01(\t\"B\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\t\n\x05\x41\x44\x44\x45\x44\x10\x01\x12\x0c\n\x08MODIFIED\x10\x02\x12\x0b\n\x07\x44\x45LETED\x10\x03\"v\n\x08Omission\x12\x18\n\x14OMISSION_UNSPECIFIED\x10\x00\x12\n\n\x06\x42INARY\x10\x01\x12\r\n\tTOO_LARGE\x10\x02\x12\r\n\tMODE_ONLY\x10\x03\x12\x0b\n\x07IGNORED\x10\x04\x12\x0e\n\nMOVED_ONLY\x10\x05\x12\t\n\x05\x45MPTY\x10\x06\x42\x0e\n\x0c_added_linesB\x10\n\x0e_removed_lines\"\xc0\x01\n\x04Plan\x12$\n\x05steps\x18\x01 \x03(\x0b\x32\x15.sandlot.v1.Plan.Step\x1a\x91\x01\n\x04Step\x12\x0c\n\x04text\x18\x01 \x01(\t\x12,\n\x06status\x18\x02 \x01(\x0e\x32\x1c.sandlot.v1.Plan.Step.Status\"M\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x0b\n\x07PENDING\x10\x01\x12\x0f\n\x0bIN_PROGRESS\x10\x02\x12\r\n\tCOMPLETED\x10\x03\"f\n\nCompaction\x12\x1a\n\rtokens_before\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x19\n\x0ctokens_after\x18\x02 \x01(\x03H\x01\x88\x01\x01\x42\x10\n\x0e_tokens_beforeB\x0f\n\r_tokens_after\"*\n\tItemDelta\x12\x0f\n\x07item_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"d\n\x10ListItemsRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x0f\n\x07turn_id\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\"d\n\x11ListItemsResponse\x12\x1f\n\x05items\x18\x01 \x03(\x0b\x32\x10.sandlot.v1.Item\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x15\n\rlast_sequence\x18\x03 \x01(\x03\x42N\n\x0e\x64\x65v.sandlot.v1B\tItemProtoP\x01Z\"sandlot.dev/go/sandlotv1;sandlotv1\xaa\x02\nSandlot.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15sandlot/v1/item.proto\x12\nsandlot.v1\x1a\x1fgoogle/api/field_behavior.proto\x1a\x18sandlot/v1/content.proto\"\xb2\x04\n\x04Item\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07turn_id\x18\x02 \x01(\t\x12\x16\n\x0eparent_item_id\x18\x03 \x01(\t\x12\'\n\x06status\x18\x04 \x01(\x0e\x32\x17.sandlot.v1.Item.Status\x12)\n\ttruncated\x18\x05 \x03(\x0b\x32\x16.sandlot.v1.Truncation\x12\x17\n\x0foutcome_unknown\x18\x06 \x01(\x08\x12/\n\x0cuser_message\x18\n \x01(\x0b\x32\x17.sandlot.v1.UserMessageH\x00\x12\x31\n\ragent_message\x18\x0b \x01(\x0b\x32\x18.sandlot.v1.AgentMessageH\x00\x12*\n\treasoning\x18\x0c \x01(\x0b\x32\x15.sandlot.v1.ReasoningH\x00\x12)\n\ttool_call\x18\r \x01(\x0b\x32\x14.sandlot.v1.ToolCallH\x00\x12 \n\x04plan\x18\x0e \x01(\x0b\x32\x10.sandlot.v1.PlanH\x00\x12,\n\ncompaction\x18\x0f \x01(\x0b\x32\x16.sandlot.v1.CompactionH\x00\"u\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x0f\n\x0bIN_PROGRESS\x10\x01\x12\x0c\n\x08\x44\x45TACHED\x10\x02\x12\r\n\tCOMPLETED\x10\x03\x12\n\n\x06\x46\x41ILED\x10\x04\x12\n\n\x06\x44\x45NIED\x10\x05\x12\r\n\tCANCELLED\x10\x06\x42\x06\n\x04kind\"[\n\x0bUserMessage\x12\x0c\n\x04text\x18\x01 \x01(\t\x12+\n\x0b\x61ttachments\x18\x02 \x03(\x0b\x32\x16.sandlot.v1.Attachment\x12\x11\n\tgenerated\x18\x03 \x01(\x08\"\x1c\n\x0c\x41gentMessage\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x19\n\tReasoning\x12\x0c\n\x04text\x18\x01 \x01(\t\"\xeb\x02\n\x08ToolCall\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05title\x18\x02 \x01(\t\x12/\n\x08\x63\x61tegory\x18\x03 \x01(\x0e\x32\x1d.sandlot.v1.ToolCall.Category\x12\x12\n\ninput_json\x18\x04 \x01(\t\x12\x0e\n\x06output\x18\x05 \x01(\t\x12$\n\x07\x63ommand\x18\x06 \x01(\x0b\x32\x13.sandlot.v1.Command\x12,\n\x0c\x66ile_changes\x18\x07 \x03(\x0b\x32\x16.sandlot.v1.FileChange\x12\r\n\x05paths\x18\x08 \x03(\t\x12\x18\n\x10\x63hild_session_id\x18\x46 \x01(\t\"p\n\x08\x43\x61tegory\x12\x18\n\x14\x43\x41TEGORY_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x43OMMAND\x10\x01\x12\x08\n\x04\x45\x44IT\x10\x02\x12\x08\n\x04READ\x10\x03\x12\x07\n\x03WEB\x10\x04\x12\x07\n\x03MCP\x10\x05\x12\x0c\n\x08SUBAGENT\x10\x06\x12\t\n\x05OTHER\x10\x07\"J\n\x07\x43ommand\x12\x0c\n\x04line\x18\x01 \x01(\t\x12\x0b\n\x03\x63wd\x18\x02 \x01(\t\x12\x16\n\texit_code\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x0c\n\n_exit_code\"\xd0\x03\n\nFileChange\x12\x0c\n\x04path\x18\x01 \x01(\t\x12)\n\x04kind\x18\x02 \x01(\x0e\x32\x1b.sandlot.v1.FileChange.Kind\x12\x0c\n\x04\x64iff\x18\x03 \x01(\t\x12\x10\n\x08old_path\x18\x04 \x01(\t\x12\x18\n\x0b\x61\x64\x64\x65\x64_lines\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x1a\n\rremoved_lines\x18\x06 \x01(\x05H\x01\x88\x01\x01\x12\x31\n\x08omission\x18\x07 \x01(\x0e\x32\x1f.sandlot.v1.FileChange.Omission\x12\x10\n\x08old_mode\x18\x08 \x01(\t\x12\x10\n\x08new_mode\x18\t \x01(\t\"B\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\t\n\x05\x41\x44\x44\x45\x44\x10\x01\x12\x0c\n\x08MODIFIED\x10\x02\x12\x0b\n\x07\x44\x45LETED\x10\x03\"v\n\x08Omission\x12\x18\n\x14OMISSION_UNSPECIFIED\x10\x00\x12\n\n\x06\x42INARY\x10\x01\x12\r\n\tTOO_LARGE\x10\x02\x12\r\n\tMODE_ONLY\x10\x03\x12\x0b\n\x07IGNORED\x10\x04\x12\x0e\n\nMOVED_ONLY\x10\x05\x12\t\n\x05\x45MPTY\x10\x06\x42\x0e\n\x0c_added_linesB\x10\n\x0e_removed_lines\"\xc0\x01\n\x04Plan\x12$\n\x05steps\x18\x01 \x03(\x0b\x32\x15.sandlot.v1.Plan.Step\x1a\x91\x01\n\x04Step\x12\x0c\n\x04text\x18\x01 \x01(\t\x12,\n\x06status\x18\x02 \x01(\x0e\x32\x1c.sandlot.v1.Plan.Step.Status\"M\n\x06Status\x12\x16\n\x12STATUS_UNSPECIFIED\x10\x00\x12\x0b\n\x07PENDING\x10\x01\x12\x0f\n\x0bIN_PROGRESS\x10\x02\x12\r\n\tCOMPLETED\x10\x03\"f\n\nCompaction\x12\x1a\n\rtokens_before\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x19\n\x0ctokens_after\x18\x02 \x01(\x03H\x01\x88\x01\x01\x42\x10\n\x0e_tokens_beforeB\x0f\n\r_tokens_after\"*\n\tItemDelta\x12\x0f\n\x07item_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"d\n\x10ListItemsRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x0f\n\x07turn_id\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\"d\n\x11ListItemsResponse\x12\x1f\n\x05items\x18\x01 \x03(\x0b\x32\x10.sandlot.v1.Item\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x15\n\rlast_sequence\x18\x03 \x01(\x03\x42N\n\x0e\x64\x65v.sandlot.v1B\tItemProtoP\x01Z\"sandlot.dev/go/sandlotv1;sandlotv1\xaa\x02\nSandlot.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,39 +37,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTITEMSREQUEST'].fields_by_name['session_id']._loaded_options = None
   _globals['_LISTITEMSREQUEST'].fields_by_name['session_id']._serialized_options = b'\342A\001\002'
   _globals['_ITEM']._serialized_start=97
-  _globals['_ITEM']._serialized_end=634
-  _globals['_ITEM_STATUS']._serialized_start=509
-  _globals['_ITEM_STATUS']._serialized_end=626
-  _globals['_USERMESSAGE']._serialized_start=636
-  _globals['_USERMESSAGE']._serialized_end=727
-  _globals['_AGENTMESSAGE']._serialized_start=729
-  _globals['_AGENTMESSAGE']._serialized_end=757
-  _globals['_REASONING']._serialized_start=759
-  _globals['_REASONING']._serialized_end=784
-  _globals['_TOOLCALL']._serialized_start=787
-  _globals['_TOOLCALL']._serialized_end=1150
-  _globals['_TOOLCALL_CATEGORY']._serialized_start=1038
-  _globals['_TOOLCALL_CATEGORY']._serialized_end=1150
-  _globals['_COMMAND']._serialized_start=1152
-  _globals['_COMMAND']._serialized_end=1226
-  _globals['_FILECHANGE']._serialized_start=1229
-  _globals['_FILECHANGE']._serialized_end=1693
-  _globals['_FILECHANGE_KIND']._serialized_start=1473
-  _globals['_FILECHANGE_KIND']._serialized_end=1539
-  _globals['_FILECHANGE_OMISSION']._serialized_start=1541
-  _globals['_FILECHANGE_OMISSION']._serialized_end=1659
-  _globals['_PLAN']._serialized_start=1696
-  _globals['_PLAN']._serialized_end=1888
-  _globals['_PLAN_STEP']._serialized_start=1743
-  _globals['_PLAN_STEP']._serialized_end=1888
-  _globals['_PLAN_STEP_STATUS']._serialized_start=1811
-  _globals['_PLAN_STEP_STATUS']._serialized_end=1888
-  _globals['_COMPACTION']._serialized_start=1890
-  _globals['_COMPACTION']._serialized_end=1992
-  _globals['_ITEMDELTA']._serialized_start=1994
-  _globals['_ITEMDELTA']._serialized_end=2036
-  _globals['_LISTITEMSREQUEST']._serialized_start=2038
-  _globals['_LISTITEMSREQUEST']._serialized_end=2138
-  _globals['_LISTITEMSRESPONSE']._serialized_start=2140
-  _globals['_LISTITEMSRESPONSE']._serialized_end=2240
+  _globals['_ITEM']._serialized_end=659
+  _globals['_ITEM_STATUS']._serialized_start=534
+  _globals['_ITEM_STATUS']._serialized_end=651
+  _globals['_USERMESSAGE']._serialized_start=661
+  _globals['_USERMESSAGE']._serialized_end=752
+  _globals['_AGENTMESSAGE']._serialized_start=754
+  _globals['_AGENTMESSAGE']._serialized_end=782
+  _globals['_REASONING']._serialized_start=784
+  _globals['_REASONING']._serialized_end=809
+  _globals['_TOOLCALL']._serialized_start=812
+  _globals['_TOOLCALL']._serialized_end=1175
+  _globals['_TOOLCALL_CATEGORY']._serialized_start=1063
+  _globals['_TOOLCALL_CATEGORY']._serialized_end=1175
+  _globals['_COMMAND']._serialized_start=1177
+  _globals['_COMMAND']._serialized_end=1251
+  _globals['_FILECHANGE']._serialized_start=1254
+  _globals['_FILECHANGE']._serialized_end=1718
+  _globals['_FILECHANGE_KIND']._serialized_start=1498
+  _globals['_FILECHANGE_KIND']._serialized_end=1564
+  _globals['_FILECHANGE_OMISSION']._serialized_start=1566
+  _globals['_FILECHANGE_OMISSION']._serialized_end=1684
+  _globals['_PLAN']._serialized_start=1721
+  _globals['_PLAN']._serialized_end=1913
+  _globals['_PLAN_STEP']._serialized_start=1768
+  _globals['_PLAN_STEP']._serialized_end=1913
+  _globals['_PLAN_STEP_STATUS']._serialized_start=1836
+  _globals['_PLAN_STEP_STATUS']._serialized_end=1913
+  _globals['_COMPACTION']._serialized_start=1915
+  _globals['_COMPACTION']._serialized_end=2017
+  _globals['_ITEMDELTA']._serialized_start=2019
+  _globals['_ITEMDELTA']._serialized_end=2061
+  _globals['_LISTITEMSREQUEST']._serialized_start=2063
+  _globals['_LISTITEMSREQUEST']._serialized_end=2163
+  _globals['_LISTITEMSRESPONSE']._serialized_start=2165
+  _globals['_LISTITEMSRESPONSE']._serialized_end=2265
 # @@protoc_insertion_point(module_scope)

@@ -47,7 +47,7 @@ class Item(_message.Message):
         DENIED: Item._Status.ValueType  # 5
         """Final: permission was refused, and the tool did not run."""
         CANCELLED: Item._Status.ValueType  # 6
-        """Final: it was interrupted."""
+        """Final: it was interrupted. For a steer: the turn ended before the model was known to have it."""
 
     class Status(_Status, metaclass=_StatusEnumTypeWrapper):
         """Where an item is in its life."""
@@ -67,13 +67,14 @@ class Item(_message.Message):
     DENIED: Item.Status.ValueType  # 5
     """Final: permission was refused, and the tool did not run."""
     CANCELLED: Item.Status.ValueType  # 6
-    """Final: it was interrupted."""
+    """Final: it was interrupted. For a steer: the turn ended before the model was known to have it."""
 
     ID_FIELD_NUMBER: _builtins.int
     TURN_ID_FIELD_NUMBER: _builtins.int
     PARENT_ITEM_ID_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     TRUNCATED_FIELD_NUMBER: _builtins.int
+    OUTCOME_UNKNOWN_FIELD_NUMBER: _builtins.int
     USER_MESSAGE_FIELD_NUMBER: _builtins.int
     AGENT_MESSAGE_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
@@ -88,6 +89,8 @@ class Item(_message.Message):
     """For the work of a sub-agent, the tool call that started that sub-agent."""
     status: Global___Item.Status.ValueType
     """Where it is in its life."""
+    outcome_unknown: _builtins.bool
+    """For a FAILED tool call: its server stopped while it ran, so it may have had all, some or none of its effects."""
     @_builtins.property
     def truncated(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Truncation]:
         """The fields that were cut short."""
@@ -124,6 +127,7 @@ class Item(_message.Message):
         parent_item_id: _builtins.str = ...,
         status: Global___Item.Status.ValueType = ...,
         truncated: _abc.Iterable[_content_pb2.Truncation] | None = ...,
+        outcome_unknown: _builtins.bool = ...,
         user_message: Global___UserMessage | None = ...,
         agent_message: Global___AgentMessage | None = ...,
         reasoning: Global___Reasoning | None = ...,
@@ -133,7 +137,7 @@ class Item(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["agent_message", b"agent_message", "compaction", b"compaction", "kind", b"kind", "plan", b"plan", "reasoning", b"reasoning", "tool_call", b"tool_call", "user_message", b"user_message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_message", b"agent_message", "compaction", b"compaction", "id", b"id", "kind", b"kind", "parent_item_id", b"parent_item_id", "plan", b"plan", "reasoning", b"reasoning", "status", b"status", "tool_call", b"tool_call", "truncated", b"truncated", "turn_id", b"turn_id", "user_message", b"user_message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_message", b"agent_message", "compaction", b"compaction", "id", b"id", "kind", b"kind", "outcome_unknown", b"outcome_unknown", "parent_item_id", b"parent_item_id", "plan", b"plan", "reasoning", b"reasoning", "status", b"status", "tool_call", b"tool_call", "truncated", b"truncated", "turn_id", b"turn_id", "user_message", b"user_message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["user_message", "agent_message", "reasoning", "tool_call", "plan", "compaction"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015

@@ -262,6 +262,8 @@ class PermissionRequest(_message.Message):
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     TRUNCATED_FIELD_NUMBER: _builtins.int
     CHILD_SESSION_ID_FIELD_NUMBER: _builtins.int
+    UPDATED_INPUT_JSON_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the session."""
     turn_id: _builtins.str
@@ -286,6 +288,10 @@ class PermissionRequest(_message.Message):
     """The reason given with the decision."""
     child_session_id: _builtins.str
     """The child session that waits for it, if it is not this one. Answering in either session closes both."""
+    updated_input_json: _builtins.str
+    """The input that the approver allowed in place of the call's own."""
+    on_behalf_of: _builtins.str
+    """For whom the caller answered, by its own word."""
     @_builtins.property
     def tool_call(self) -> _item_pb2.ToolCall:
         """A tool call, with its command line or its diff as a preview."""
@@ -320,10 +326,12 @@ class PermissionRequest(_message.Message):
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         truncated: _abc.Iterable[_content_pb2.Truncation] | None = ...,
         child_session_id: _builtins.str = ...,
+        updated_input_json: _builtins.str = ...,
+        on_behalf_of: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "plan", b"plan", "subject", b"subject", "tool_call", b"tool_call"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["child_session_id", b"child_session_id", "create_time", b"create_time", "decided_by", b"decided_by", "decider", b"decider", "decision", b"decision", "expire_time", b"expire_time", "id", b"id", "item_id", b"item_id", "message", b"message", "plan", b"plan", "state", b"state", "subject", b"subject", "title", b"title", "tool_call", b"tool_call", "truncated", b"truncated", "turn_id", b"turn_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["child_session_id", b"child_session_id", "create_time", b"create_time", "decided_by", b"decided_by", "decider", b"decider", "decision", b"decision", "expire_time", b"expire_time", "id", b"id", "item_id", b"item_id", "message", b"message", "on_behalf_of", b"on_behalf_of", "plan", b"plan", "state", b"state", "subject", b"subject", "title", b"title", "tool_call", b"tool_call", "truncated", b"truncated", "turn_id", b"turn_id", "updated_input_json", b"updated_input_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_subject: _TypeAlias = _typing.Literal["tool_call", "plan"]  # noqa: Y015
     _WhichOneofArgType_subject: _TypeAlias = _typing.Literal["subject", b"subject"]  # noqa: Y015
@@ -403,6 +411,8 @@ class ResolvePermissionRequestRequest(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     DECISION_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    UPDATED_INPUT_JSON_FIELD_NUMBER: _builtins.int
+    ON_BEHALF_OF_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """The session."""
     id: _builtins.str
@@ -411,6 +421,14 @@ class ResolvePermissionRequestRequest(_message.Message):
     """The answer."""
     message: _builtins.str
     """The reason. With a denial it is passed on to the model."""
+    updated_input_json: _builtins.str
+    """With ALLOW_ONCE: a JSON object that replaces the call's whole `input_json`. The call that was shown does not
+    run. The corrected one runs without asking again, unless the policy denies it.
+    """
+    on_behalf_of: _builtins.str
+    """For whom the caller answers, such as the person who clicked; 256 characters at most. It is logged beside the
+    caller's own name, and gives no rights.
+    """
     def __init__(
         self,
         *,
@@ -418,10 +436,12 @@ class ResolvePermissionRequestRequest(_message.Message):
         id: _builtins.str = ...,
         decision: Global___PermissionRequest.Decision.ValueType = ...,
         message: _builtins.str = ...,
+        updated_input_json: _builtins.str = ...,
+        on_behalf_of: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "id", b"id", "message", b"message", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decision", b"decision", "id", b"id", "message", b"message", "on_behalf_of", b"on_behalf_of", "session_id", b"session_id", "updated_input_json", b"updated_input_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -54,6 +54,7 @@ def read_call(fields: Json, cwd: str) -> pb.ToolCall:
         call.category = pb.ToolCall.MCP
     elif call.category == pb.ToolCall.COMMAND:
         call.command.CopyFrom(_command(fields))
+        call.input_json = call.input_json or json.dumps({"command": call.command.line}, ensure_ascii=False)
     elif call.file_changes:
         call.category = pb.ToolCall.EDIT
     elif call.category in (pb.ToolCall.EDIT, pb.ToolCall.READ):

@@ -35,4 +35,5 @@ ADAPTER = Adapter(
             ".claude/output-styles",
         ),
     ),
+    corrects_calls=True,
 )

@@ -90,7 +90,12 @@ class ClaudeTranslator:
         elif self._its_requests.get(key, {}).get("tool_name") == "ExitPlanMode":
             self._respond(key, {"behavior": "allow", "updatedPermissions": [_LEAVE_PLAN_MODE]})
         else:
-            self._respond(key, {"behavior": "allow"})
+            self._respond(key, {"behavior": "allow", **self._its_requests.get(key, {}).get("correction", {})})
+
+    def correct(self, key: str, arguments: Json) -> None:
+        if request := self._its_requests.get(key):
+            request.update(input=arguments, correction={"updatedInput": arguments})
+            self._ask_or_refuse(key, request)
 
     def answer(self, key: str, answers: Answers) -> None:
         response: Json = {"behavior": "allow"}  # which, with no answers, tells the model that none came
@@ -268,6 +273,9 @@ class ClaudeTranslator:
             self._refuse(key, f"unknown control request {request['subtype']}")
             return
         self._its_requests[key] = request
+        self._ask_or_refuse(key, request)
+
+    def _ask_or_refuse(self, key: str, request: Json) -> None:
         try:
             self._ask(key, request)
         except (KeyError, TypeError, AttributeError) as error:

@@ -63,7 +63,7 @@ Report = Waiting | Replying | Call
 
 
 class Listener(Protocol):
-    def admit(self) -> bool:
+    async def admit(self, body: bytes | bytearray) -> bool:
         """Whether a call may be sent now. It is asked before each attempt."""
 
     def hear(self, report: Report) -> None: ...

@@ -181,7 +181,7 @@ class Relay:
             await anyio.sleep_until(self._resume_at)
         first_failure = None
         for attempt in itertools.count(1):
-            if not self._listener.admit():
+            if not await self._listener.admit(request.body):
                 break
             result = await self._attempt(request)
             if isinstance(result, _Begun):

@@ -53,6 +53,7 @@ SYNTAX = {
     "USAGE": ("none|input read written output", rf"none|{' +'.join(['([0-9]{1,9})'] * 4)}"),
     "REFUSE": ("images|word", r"(\S+)"),
     "WINDOW": ("tokens", r"([0-9]{1,9})"),
+    "WAVER": ("", r""),
     "NEXT": ("", r""),
 }
 _DIRECTIVE_LINE = re.compile(rf"^[ \t]*+({'|'.join(SYNTAX)})(?:[ \t]++(.*)|\r?$)", re.MULTILINE)

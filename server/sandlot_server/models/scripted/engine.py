@@ -39,6 +39,10 @@ def reply_to(conversation: Conversation, script: Script, arrivals: Arrivals) -> 
         raise Failure(400, f"The scripted model cannot follow this prompt: {error}") from None
     faults.check_input(conversation)
 
+    if prompts[-1].resumed and Directive("WAVER") in directives:  # a real model may not repeat itself exactly
+        directives = [
+            Directive("RUN", (f"{it.arguments[0]} && true",)) if it.verb == "RUN" else it for it in directives
+        ]
     stages = _stages(directives, conversation)
     follow_ups = len(prompts) - 1 - latest
     if follow_ups < len(stages):
@@ -47,10 +51,19 @@ def reply_to(conversation: Conversation, script: Script, arrivals: Arrivals) -> 
         steps = [step for step in stages[-1] if not isinstance(step, Call)]
 
     results = len(prompts[-1].results)
+    if prompts[-1].resumed:
+        results = max(
+            0, results - sum(isinstance(step, Call) for stage in stages[:follow_ups] for step in stage)
+        )
     # Without the tools, an agent's side call for a title would count as the same call.
     reply = Reply(call=hash((prompts[latest].typed, results, *(it.name for it in conversation.tools))))
     arrival = arrivals.add(reply.call)
     earlier, due = _split(steps, results)
+    if correction := prompts[-1].correction:
+        due = [
+            tools.corrected(step, correction, conversation) if isinstance(step, Call) else step
+            for step in due
+        ]
     for step in earlier + due:
         if isinstance(step, Directive) and step.verb == "USAGE":
             reply.usage = Usage(*map(int, step.arguments)) if step.arguments[0] else None
@@ -71,7 +84,7 @@ def reply_to(conversation: Conversation, script: Script, arrivals: Arrivals) -> 
             reply.blocks.append(Thought(in_pieces(step.arguments[0])))
         elif step.verb == "CALLS":
             _add_text(reply, [f"CALLS {arrival.number}"])
-        elif step.verb not in ("USAGE", *faults.LASTING_VERBS):
+        elif step.verb not in ("USAGE", "WAVER", *faults.LASTING_VERBS):
             _add_text(reply, _speak(step, conversation, prompts))
     if not reply.blocks or (isinstance(reply.blocks[-1], Thought) and not reply.at_output_limit):
         reply.blocks.append(Text(["Done."]))

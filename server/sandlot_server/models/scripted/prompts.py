@@ -30,11 +30,18 @@ _STEERING = re.compile(
 )
 
 
+_RESUME = re.compile(r"<sandlot-resume>.*?The task: (.*?)\n\nSo far:(.*)</sandlot-resume>", re.DOTALL)
+_ENDED_CALL = re.compile(r"(?m)^Tool call \((?:completed|failed|denied|outcome unknown)\): .*\n?((?:.+\n?)*)")
+_CORRECTION = re.compile(r"The user corrected your call[^\n]*? with exactly this instead: (\{.*\})")
+
+
 @dataclass
 class Prompt:
     typed: str  # empty for a follow-up that Sandlot wrote
     quoted: list[str] = field(default_factory=list)  # the elements that Sandlot put around it
     results: list[str] = field(default_factory=list)  # of the tool calls made since
+    resumed: bool = False  # then the results are those of the whole turn
+    correction: str = ""  # the arguments with which the next call is to be made
 
 
 def find_prompts(entries: list[Entry]) -> list[Prompt]:
@@ -50,6 +57,7 @@ def find_prompts(entries: list[Entry]) -> list[Prompt]:
                 output, notes = _cut_out(_AGENT_ELEMENTS, text)
                 if prompts:
                     prompts[-1].results.append(output)
+                    prompts[-1].correction = ""
             case UserText(text):
                 rest, notes = _cut_out(_AGENT_ELEMENTS, text)
                 if _STEERING.match(rest):
@@ -59,9 +67,20 @@ def find_prompts(entries: list[Entry]) -> list[Prompt]:
         steering = [text for note in notes for text in _STEERING.findall(note)]
         for text in steering + texts:
             typed, quoted = _cut_out(_QUOTING_ELEMENTS, text)
-            if typed or quoted:
+            if record := next(filter(None, map(_RESUME.match, quoted)), None):
+                _resume(prompts, record[1], record[2])
+            elif typed or quoted:
                 prompts.append(Prompt(typed, quoted))
     return prompts
+
+
+def _resume(prompts: list[Prompt], task: str, record: str) -> None:
+    """The same prompt goes on, from the calls that Sandlot's record shows as ended."""
+    if all(prompt.typed != task.strip() for prompt in prompts):  # the agent was stopped before it saved that
+        prompts.append(Prompt(task.strip()))
+    latest = prompts[-1]
+    latest.results, latest.resumed = _ENDED_CALL.findall(record), True
+    latest.correction = "".join(_CORRECTION.findall(record)[:1])
 
 
 def attempt_number(prompts: list[Prompt]) -> int:

@@ -38,6 +38,13 @@ def calls_for(directive: Directive, conversation: Conversation) -> list[Call]:
     return []
 
 
+def corrected(call: Call, input_json: str, conversation: Conversation) -> Call:
+    arguments = json.loads(input_json)
+    if line := arguments.get("command") or arguments.get("cmd"):  # which some agents take inside a script
+        return calls_for(Directive("RUN", (line,)), conversation)[0]
+    return Call(call.tool, arguments)
+
+
 def plan_as_text(plan: str, conversation: Conversation) -> str:
     """How an agent with no tool for it proposes a plan."""
     plan = _unescape(plan)

@@ -24,6 +24,8 @@ def type_of(event: pb.Event) -> str:
         return "turn.ended"
     if event.permission_requested.state == pb.PermissionRequest.PENDING:
         return "permission.requested"
+    if event.tool_requested.state == pb.ToolRequest.PENDING:
+        return "tool.requested"
     return "question.asked" if event.question_asked.state == pb.Question.PENDING else ""
 
 

@@ -21,7 +21,7 @@ from sandlot_server.sessions.driver.secrets import kept_masked
 from sandlot_server.sessions.driver.services import Services
 from sandlot_server.sessions.log.ids import chosen_id
 from sandlot_server.sessions.machine import inputs, notes
-from sandlot_server.sessions.machine.state import CANCELLED, State
+from sandlot_server.sessions.machine.state import State
 from sandlot_server.sessions.reading.content import session_note
 from sandlot_server.settings import updates, validation
 from sandlot_server.settings.profiles import examples
@@ -163,7 +163,7 @@ async def delete_session(registry: Registry, session_id: str, *, only_at: int | 
     async def delete() -> None:
         session = await services.store.get_session(session_id)
         if only_at in (None, session.last_sequence):
-            await registry.unload(session_id, CANCELLED)
+            await registry.unload(session_id, cancel=True)
             for child in await children_of(services.store, session_id):
                 with suppress(NotFound):
                     await delete_session(registry, child.id)

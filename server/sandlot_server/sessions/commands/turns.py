@@ -2,6 +2,8 @@
 
 from typing import TypeVar
 
+import msgspec
+
 from sandlot import v1 as pb
 from sandlot_server.config.merging import laid_over
 from sandlot_server.errors import AlreadyExists, FailedPrecondition, InvalidArgument
@@ -10,7 +12,7 @@ from sandlot_server.sessions.driver.driver import Driver
 from sandlot_server.sessions.driver.registry import Registry
 from sandlot_server.sessions.log.ids import chosen_id
 from sandlot_server.sessions.machine import inputs, notes, session
-from sandlot_server.sessions.reading.content import load_note, whole_text
+from sandlot_server.sessions.reading.content import load_note, payload_of, whole_text
 from sandlot_server.sessions.reading.queries import get_resource, get_turn
 from sandlot_server.settings import validation
 from sandlot_server.settings.profiles import examples
@@ -19,6 +21,7 @@ from sandlot_server.store.contract import Kind
 R = TypeVar("R")
 
 MAX_TOOL_OUTPUT_BYTES = 512 << 10
+_MAX_NAME_CHARS = 256
 
 
 async def create_turn(registry: Registry, driver: Driver, turn: pb.Turn) -> pb.Turn:
@@ -69,7 +72,7 @@ async def steer_turn(driver: Driver, request: pb.SteerTurnRequest) -> pb.Item:
     validation.check_prompt(request.prompt)
     item_id = chosen_id(request.id, "item")
     if earlier := await store.get_resource(driver.id, Kind.ITEM, item_id):
-        item = earlier.latest.item_completed
+        item: pb.Item = payload_of(earlier.latest)
         text = await whole_text(store, driver.id, item.user_message.text, item.truncated, "user_message.text")
         if item.turn_id != request.turn_id or text != driver.log.masker.text(request.prompt):
             raise AlreadyExists("ITEM_EXISTS", f"There is already another item {item_id!r}. Use another id.")
@@ -77,7 +80,7 @@ async def steer_turn(driver: Driver, request: pb.SteerTurnRequest) -> pb.Item:
     await driver.prompt_logged()  # the turn's own prompt comes first in the transcript
     if driver.state.turn_id != request.turn_id:
         await get_turn(store, driver.id, request.turn_id)
-    return driver.submit(inputs.Steer(request.turn_id, item_id, request.prompt))[1].item_completed
+    return driver.submit(inputs.Steer(request.turn_id, item_id, request.prompt))[0].item_started
 
 
 async def resolve_permission_request(
@@ -89,13 +92,38 @@ async def resolve_permission_request(
             "BAD_DECISION", f"decision must be one of {', '.join(kind.Decision.keys()[1:])}."
         )
     answer = kind(state=kind.RESOLVED, decision=request.decision, message=request.message)
-    answer.decider, answer.decided_by = kind.CALLER, caller
-    result, _ = await _answer(driver, Kind.PERMISSION_REQUEST, request.id, answer)
+    answer.decider, answer.decided_by, answer.on_behalf_of = kind.CALLER, caller, request.on_behalf_of
+    answer.updated_input_json = _checked_correction(request)
+    if len(request.on_behalf_of) > _MAX_NAME_CHARS or not request.on_behalf_of.isprintable():
+        raise InvalidArgument(
+            "BAD_DECISION", f"on_behalf_of must be one line of up to {_MAX_NAME_CHARS} characters."
+        )
+    result, is_first = await _answer(driver, Kind.PERMISSION_REQUEST, request.id, answer)
     if result.state != kind.RESOLVED:
         raise _closed("permission request", kind.State.Name(result.state))
     if result.decision != request.decision:
         raise _answered("permission request", f"as {kind.Decision.Name(result.decision)}")
+    if not is_first and result.updated_input_json != driver.log.masker.text(answer.updated_input_json):
+        raise _answered("permission request", "with another input")
     return result
+
+
+def _checked_correction(request: pb.ResolvePermissionRequestRequest) -> str:
+    if not (text := request.updated_input_json.removeprefix("\ufeff")):
+        return ""
+    if request.decision != pb.PermissionRequest.ALLOW_ONCE:
+        raise InvalidArgument(
+            "BAD_DECISION", "updated_input_json goes only with ALLOW_ONCE. Change one of them."
+        )
+    try:
+        if len(text.encode()) > MAX_TOOL_OUTPUT_BYTES:
+            raise ValueError("it is over 512 KiB")
+        msgspec.json.decode(text, type=dict)
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(
+            "BAD_DECISION", f"updated_input_json must be a JSON object, the call's whole input: {error}."
+        ) from None
+    return text
 
 
 async def answer_question(driver: Driver, request: pb.AnswerQuestionRequest, caller: str) -> pb.Question:

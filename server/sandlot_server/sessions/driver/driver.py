@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from typing import Protocol
 
 import anyio
 
@@ -19,17 +20,23 @@ from sandlot_server.sessions.driver.turn_jobs import TurnJobs
 from sandlot_server.sessions.machine import effects, inputs, step
 from sandlot_server.sessions.machine.state import Phase, State, Task
 
-RunTask = Callable[["Driver", Task], Awaitable[inputs.TaskEnded]]
+
+class Family(Protocol):
+    """The commands on other sessions that delegation needs."""
+
+    async def run_task(self, parent: "Driver", task: Task) -> inputs.Input: ...
+
+    async def wake_parent(self, child: "Driver") -> inputs.Input | None: ...
 
 
 class Driver(LiveSession):
-    def __init__(self, services: Services, state: State, slots: Slots, run_task: RunTask) -> None:
+    def __init__(self, services: Services, state: State, slots: Slots, family: Family) -> None:
         super().__init__(services, state)
         self.checkpoints = Checkpoints(self)
         self.gone = anyio.Event()  # it is closed, and its agent has ended too
         self._users = 0  # commands in progress, which keep it in memory
         self._slots = slots
-        self._run_task = run_task
+        self._family = family
         self._examiner = Examiner(self)
         self._snapshots = Snapshots(self)
         self._turn_jobs = TurnJobs(self, self.checkpoints, self._snapshots)
@@ -65,9 +72,12 @@ class Driver(LiveSession):
         await (self.parent or self.checkpoints).before_edits(calls)
 
     async def recovered(self) -> None:
-        """Waits until what a restart cut off is closed."""
-        state = self.state
-        await self._until(lambda: not (state.rewind or (state.turn and state.turn is self._cut_turn)))
+        """Waits for a rewind that a restart cut off, and for a turn that it ended."""
+        state, turn = self.state, self._cut_turn
+        await self._until(
+            lambda: not (state.rewind or (turn and state.turn is turn and turn.phase is Phase.SAVING))
+        )
+        self._cut_turn = None
 
     async def suspend(self) -> None:
         self.submit(inputs.Suspend())
@@ -87,11 +97,20 @@ class Driver(LiveSession):
         await self._until(lambda: not (self.state.agent and self.state.agent.stopping))
 
     async def prompt_logged(self) -> None:
-        await self._until(lambda: not (self.state.turn and self.state.turn.phase is Phase.PREPARING))
+        await self._until(
+            lambda: (
+                not (
+                    self.state.turn
+                    and self.state.turn.phase is Phase.PREPARING
+                    and not self.state.turn.rewind_point
+                )
+            )
+        )
 
-    async def turn_ended(self, turn_id: str) -> None:
-        state = self.state
-        await self._until(lambda: turn_id not in (state.turn_id, *(turn.id for turn in state.queue)))
+    async def turn_ended(self, turn_id: str) -> bool:
+        """False if the session left memory first."""
+        await self._until(lambda: not self.state.has_turn(turn_id))
+        return not self.state.has_turn(turn_id)
 
     async def list_models(self) -> Sequence[pb.Model] | None:
         """None if the agent does not tell."""
@@ -105,8 +124,10 @@ class Driver(LiveSession):
             return
         await self._stepped.wait(step.deadline(self.state, self.services.limits))
         if anyio.current_time() >= step.deadline(self.state, self.services.limits):
-            heard = self._process.last_heard if self._process else 0
-            self.submit(inputs.Tick(heard, self.items.current_step()))
+            heard, has_strays = (
+                (self._process.last_heard, self._process.has_strays) if self._process else (0, False)
+            )
+            self.submit(inputs.Tick(heard, self.items.current_step(), has_strays))
         self._slots.share_out()
 
     def _perform(self, effect: effects.Signal | effects.Job) -> None:
@@ -144,7 +165,9 @@ class Driver(LiveSession):
             case effects.RestoreFiles():
                 self._start_job(self._restore_files)
             case effects.RunTask(task):
-                self._start_job(partial(self._run_task, self, task))
+                self._start_job(partial(self._family.run_task, self, task))
+            case effects.WakeParent():
+                self._start_job(partial(self._family.wake_parent, self))
             case effects.TurnJob():
                 self._start_job(self._turn_jobs.plan(effect, process))
 

@@ -13,13 +13,14 @@ from sandlot import v1 as pb
 from sandlot_server.agents.contract import Adapter
 from sandlot_server.concurrency import Wakeup
 from sandlot_server.errors import SandlotError
+from sandlot_server.policy.own_tools import is_own_tool
 from sandlot_server.sessions.driver import secrets
 from sandlot_server.sessions.driver.services import Services
-from sandlot_server.sessions.log.items import Items
+from sandlot_server.sessions.log.items import Items, OpenItem
 from sandlot_server.sessions.log.session_events import SessionEvents
 from sandlot_server.sessions.log.writer import Log
 from sandlot_server.sessions.machine import effects, inputs, notes, step, storage
-from sandlot_server.sessions.machine.state import State
+from sandlot_server.sessions.machine.state import State, Tool
 from sandlot_server.sessions.machine.transition import Now
 from sandlot_server.store.contract import Batch
 
@@ -38,11 +39,11 @@ class LiveSession(ABC):
         self.log = Log(services.store, session.id, session.last_sequence, masker)
         self.log.after_emit, self.log.outbox = services.telemetry.follow(session), services.outbox
         self.log.before_commit = self._add_state
-        self.items = Items(self.log, lambda origin: self.submit(inputs.ToolCalled(origin)))
+        self.items = Items(self.log, self._tool_called)
         self._session_events = SessionEvents(self.log)
         self._effects: deque[effects.Signal | effects.Job] = deque()
         self._is_stored = True
-        self._wake_ns = step.wake_ns(state)
+        self.wake_ns = step.wake_ns(state)  # as it is stored
         self._failure: Exception | None = None
         self._stepped = Wakeup()
 
@@ -112,6 +113,15 @@ class LiveSession(ABC):
     async def _until(self, condition: Callable[[], object]) -> None:
         await self._stepped.until(lambda: self.closed or condition())
 
+    def _tool_called(self, entry: OpenItem) -> None:
+        call, adapter = entry.item.tool_call, self.adapter
+        # An agent that is not known to keep its word may run a call without asking.
+        will_ask = is_own_tool(self.state.session, call) or (
+            adapter.verified and call.category in adapter.asks_about
+        )
+        tool = Tool.SUBAGENT if call.category == call.SUBAGENT else Tool.NOT_RUN if will_ask else Tool.RUNNING
+        self.submit(inputs.ToolCalled(entry.origin, entry.item.id, tool))
+
     def _write(self, write: effects.Write) -> pb.Event | None:
         match write:
             case effects.Emit(event):
@@ -125,8 +135,8 @@ class LiveSession(ABC):
                 self.log.note(name, value)
             case effects.CloseItems(turn_id, stop_reason, going_on):
                 self.items.close_turn(turn_id, stop_reason, going_on)
-            case effects.CloseAllItems(stop_reason):
-                self.items.close_all(stop_reason)
+            case effects.CloseAllItems(stop_reason, keep, unknown, denied):
+                self.items.close_all(stop_reason, keep, unknown, denied)
         return None
 
     def _perform_in_order(self, new: list[effects.Signal | effects.Job]) -> None:
@@ -143,6 +153,6 @@ class LiveSession(ABC):
         if not self._is_stored:
             # Sealed, since it holds text that the log has only masked.
             batch.notes[notes.STATE_NOTE] = self.services.vault.seal(storage.encode(self.state))
-            if (wake_ns := step.wake_ns(self.state)) != self._wake_ns:
+            if (wake_ns := step.wake_ns(self.state)) != self.wake_ns:
                 batch.set_wake_time(wake_ns)
-            self._is_stored, self._wake_ns = True, wake_ns
+            self._is_stored, self.wake_ns = True, wake_ns

@@ -44,12 +44,12 @@ async def load_state(services: Services, session: pb.Session) -> State:
 
 
 async def load_items(store: Store, state: State, items: Items) -> None:
-    """Those that the agent left open. A task's item is the machine's own."""
+    """Those that the agent left open. The items of tasks and of steering are the machine's own."""
     session, turn = state.session, state.turn
     still_open = [each async for each in resources(store, session.id, Kind.ITEM, only_open=True)]
-    of_tasks = {task.item_id for task in turn.tasks} if turn else set()
+    machines_own = [*(it.item_id for it in turn.tasks), *(it.item_id for it in turn.steering)] if turn else []
     for item in await items_at(store, session.id, still_open, session.last_sequence):
-        if item.id not in of_tasks:
+        if item.id not in machines_own:
             items.adopt(item)
     if turn:
         items.last_message = await history.last_message(store, session.id, turn.id)

@@ -1,9 +1,10 @@
 """Which sessions are in memory. It loads one for a command, and brings back any that a failure cut off."""
 
 import logging
+import time
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -12,16 +13,16 @@ from anyio.abc import TaskGroup
 
 from sandlot import v1 as pb
 from sandlot_server.concurrency import start_apart
-from sandlot_server.errors import Elsewhere, NotFound, SandlotError, first_cause, shutting_down
-from sandlot_server.sessions.driver.driver import Driver
+from sandlot_server.errors import Elsewhere, NotFound, SandlotError, Unavailable, first_cause, shutting_down
+from sandlot_server.sessions.driver.driver import Driver, Family
 from sandlot_server.sessions.driver.loading import load_items, load_state
 from sandlot_server.sessions.driver.services import Services
 from sandlot_server.sessions.driver.slots import Slots
 from sandlot_server.sessions.machine import inputs
-from sandlot_server.sessions.machine.state import SERVER_RESTART, Outcome, State, Task, failure
+from sandlot_server.sessions.machine.state import Outcome, State, failure
+from sandlot_server.sessions.machine.turn.pausing import NEVER
 
 T = TypeVar("T")
-RunTask = Callable[["Registry", Driver, Task], Awaitable[inputs.TaskEnded]]
 
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 60
@@ -30,18 +31,19 @@ logger = logging.getLogger(__name__)
 
 
 class _Failure(NamedTuple):
-    cause: Outcome  # how the turn that it cut off is to end
+    cause: Outcome | None  # with which the turn that it cut off is to end; with None, that goes on
     pause: float
     retry_time: float
 
 
 class Registry:
-    def __init__(self, services: Services, tasks: TaskGroup, run_task: RunTask) -> None:
+    def __init__(self, services: Services, tasks: TaskGroup, family: Callable[["Registry"], Family]) -> None:
         self.services = services
         self.slots = Slots(services.limits.max_live_agents)
         self.stopping = False
-        self.draining = False  # sessions in memory take commands, and no other is loaded
-        self._run_task = partial(run_task, self)
+        self.draining = False  # commands are taken, but they start no work
+        self._family = family(self)
+        self._wake_time_set = anyio.Event()
         self._tasks = tasks
         self._drivers: dict[str, Driver] = {}
         self._locks: weakref.WeakValueDictionary[str, anyio.Lock] = weakref.WeakValueDictionary()
@@ -73,6 +75,8 @@ class Registry:
         return await self.exclusively(session_id, load_and_work)
 
     async def create(self, state: State) -> None:
+        if self.draining:
+            raise shutting_down()
         self.slots.require_free()
         async with self._using(self._start(self._new_driver(state))) as driver:
             driver.submit(inputs.Create())
@@ -80,9 +84,9 @@ class Registry:
     def drivers(self) -> list[Driver]:
         return list(self._drivers.values())
 
-    async def unload(self, session_id: str, outcome: Outcome) -> None:
+    async def unload(self, session_id: str, *, cancel: bool) -> None:
         if driver := self._drivers.get(session_id):
-            driver.submit(inputs.Unload(outcome))
+            driver.submit(inputs.Unload(cancel))
             await driver.gone.wait()
 
     async def recover(self, session_id: str) -> None:
@@ -94,9 +98,40 @@ class Registry:
 
     async def recover_all(self) -> None:
         async with anyio.create_task_group() as tasks:
-            for session_id in await self.services.store.unfinished_sessions():
+            for session_id in await self.services.store.unfinished_sessions(time.time_ns()):
                 if session_id not in self._drivers and session_id not in self._failures:
                     tasks.start_soon(self._try_to_recover, session_id)
+
+    async def wake_forever(self) -> None:
+        """Loads each parked session when its time has come."""
+        while not self.draining:
+            self._wake_time_set, seconds = anyio.Event(), float(_LONGEST_PAUSE_SECONDS)
+            with suppress(SandlotError):  # the store may be away for a while
+                wake_ns = await self.services.store.next_wake_time()
+                await self.recover_all()
+                seconds = (wake_ns - time.time_ns()) / 1e9 if wake_ns else seconds
+            with anyio.move_on_after(min(seconds, _LONGEST_PAUSE_SECONDS)):  # the clock can be set meanwhile
+                await self._wake_time_set.wait()
+
+    def drain(self) -> None:
+        self.draining = True
+        for driver in self.drivers():
+            driver.submit(inputs.Drain())
+
+    async def drained(self) -> None:
+        while self._drivers:
+            await next(iter(self._drivers.values())).gone.wait()
+
+    async def cancel_all(self) -> None:
+        """For a server that has no successor. Parked turns are cancelled too."""
+
+        async def cancel(session_id: str) -> None:
+            with suppress(SandlotError):
+                await self.command(session_id, Driver.suspend)
+
+        async with anyio.create_task_group() as tasks:
+            for session_id in await self.services.store.unfinished_sessions(NEVER):
+                tasks.start_soon(cancel, session_id)
 
     async def stop(self) -> None:
         self.stopping = True
@@ -105,7 +140,7 @@ class Registry:
     async def abandon_all(self) -> None:
         async with anyio.create_task_group() as tasks:
             for session_id in list(self._drivers):
-                tasks.start_soon(self.unload, session_id, SERVER_RESTART)
+                tasks.start_soon(partial(self.unload, session_id, cancel=False))
         self._failures.clear()
 
     @asynccontextmanager
@@ -119,7 +154,7 @@ class Registry:
 
     async def _load(self, session_id: str) -> Driver:
         if driver := self._drivers.get(session_id):
-            if not (driver.closed or (self.draining and driver.state.turn is None)):
+            if not driver.closed:
                 return driver
             await driver.gone.wait()
         store = self.services.store
@@ -129,14 +164,16 @@ class Registry:
         driver = self._new_driver(await load_state(self.services, session))
         await load_items(store, driver.state, driver.items)
         failed = self._failures.get(session_id)
-        self._start(driver).submit(inputs.Restarted(failed.cause if failed else SERVER_RESTART))
+        last_seen_ns = max(session.update_time.ToNanoseconds(), driver.state.wall_ns)
+        self._start(driver).submit(inputs.Restarted(last_seen_ns, failed and failed.cause, self.draining))
         return driver
 
     def _new_driver(self, state: State) -> Driver:
-        return Driver(self.services, state, self.slots, self._run_task)
+        return Driver(self.services, state, self.slots, self._family)
 
     def _start(self, driver: Driver) -> Driver:
-        if self.stopping or self.draining:
+        # Another replica can take the session at once, but a server on its own has only the next.
+        if self.stopping or (self.draining and self.services.workspaces.replica):
             raise shutting_down()
         self._drivers[driver.id] = driver
         self._tasks.start_soon(self._run, driver)
@@ -146,6 +183,8 @@ class Registry:
         try:
             await driver.run()
             self._failures.pop(driver.id, None)
+            if driver.wake_ns not in (None, NEVER):
+                self._wake_time_set.set()
         except Exception as error:  # what is in memory is ahead of the log, so it is dropped, as in a crash
             cause, masker = first_cause(error), driver.log.masker
             if isinstance(cause, SandlotError):
@@ -154,7 +193,10 @@ class Registry:
                 why, kind = masker.traceback(cause), pb.TurnError.SERVER_RESTART
                 message = "The server failed; its log has the cause."
             logger.error("a session failed", extra={"session": driver.id, "exception": why})
-            self._retry_later(driver.id, failure(kind, message, retryable=True))
+            is_transient = (
+                isinstance(cause, Unavailable) and cause.reason != "STORE_FAILED"
+            )  # such as a failover
+            self._retry_later(driver.id, None if is_transient else failure(kind, message, retryable=True))
         finally:
             del self._drivers[driver.id]
             self.slots.release(driver)
@@ -172,9 +214,9 @@ class Registry:
                 logger.error(
                     "a session could not be recovered", extra={"session": session_id, "error": str(error)}
                 )
-                self._retry_later(session_id, known.cause if known else SERVER_RESTART)
+                self._retry_later(session_id, known and known.cause)
 
-    def _retry_later(self, session_id: str, cause: Outcome) -> None:
+    def _retry_later(self, session_id: str, cause: Outcome | None) -> None:
         """The pause doubles while it keeps failing. A command loads it at once."""
 
         async def retry() -> None:

@@ -40,7 +40,7 @@ class Services(Offerings):
 
     @cached_property
     def machine_config(self) -> Config:
-        return Config(self.limits, cache(self._abilities))
+        return Config(self.limits, cache(self._abilities), self.workspaces.replica)
 
     def _abilities(self, agent_id: str) -> Abilities:
         with suppress(InvalidArgument):  # it may have left the config
@@ -48,6 +48,7 @@ class Services(Offerings):
             return Abilities(
                 steers=Feature.STEERING in adapter.native,
                 interrupts=Feature.INTERRUPT in adapter.native,
+                corrects=adapter.corrects_calls,
                 plans=Feature.PLAN_MODE in adapter.native,
                 takes_system_prompt=Feature.SYSTEM_PROMPT in adapter.native,
                 saves_memory=bool(adapter.state_paths),

@@ -59,13 +59,14 @@ class TurnJobs:
                     effects.Repair: self._repair,
                     effects.Checkpoint: self._checkpoint,
                     effects.ReadItems: self._read_items,
+                    effects.SaveMemory: self._save_memory,
                     effects.Save: self._save,
                 }[type(job)]
         return partial(self._reporting_failure, work)
 
     def abort_check(self) -> None:
-        assert self._check_scope
-        self._check_scope.cancel()
+        if self._check_scope:
+            self._check_scope.cancel()
 
     def vet(self, choice: pb.AgentChoice) -> inputs.Vetted:
         """Its key, say, may have gone since the session was made."""
@@ -87,13 +88,14 @@ class TurnJobs:
         try:
             return await work(turn)
         except SandlotError as error:
-            if turn.is_ending:  # the session is loaded again, and the job with it
+            if turn.is_ending or turn.is_paused:  # the session is loaded again, and the job with it
                 raise
             return inputs.Failed(error)
 
     async def _prepare(self, turn: Turn) -> inputs.Prepared:
         session, workspaces = self._state.session, self._services.workspaces
-        even_empty, self._live.items.last_message = turn.resource.allow_empty_workspace, None
+        even_empty = turn.resource.allow_empty_workspace and not turn.prompted
+        self._live.items.last_message = self._live.items.last_message if turn.prompted else None
         await self._services.rewind_locks.wait(session)
         await self._services.store.check_room()
         if arrival := await workspaces.arrive(session.sandbox_id, even_empty=even_empty):
@@ -128,7 +130,7 @@ class TurnJobs:
         return inputs.Repaired()
 
     async def _checkpoint(self, turn: Turn) -> inputs.Checkpointed:
-        checkpoint = await self._checkpoints.take()
+        checkpoint = "" if turn.resume_phase else await self._checkpoints.take()
         if not turn.stop:
             await self._services.workspaces.watch(self._state.session.sandbox_id, self, self._live.announce)
             await self._load_prices(turn)  # while the agent starts
@@ -195,16 +197,22 @@ class TurnJobs:
         source = self._services.store, self._live.id
         return inputs.ItemsRead(await history.items_of_turn(*source, turn.id), await history.recent(*source))
 
+    async def _save_memory(self, turn: Turn) -> inputs.MemorySaved:
+        home, self._home = self._home, None
+        is_worth_saving = turn.prompted and home and self._live.adapter.state_paths
+        snapshot = await self._snapshots.take(home.files) if home and is_worth_saving else None
+        await self._services.workspaces.guard.end(self._state.session.sandbox_id, self)
+        return inputs.MemorySaved(snapshot)
+
     async def _save(self, turn: Turn) -> inputs.Saved:
         state, services, items = self._state, self._services, self._live.items
-        home, self._home, snapshot = self._home, None, None
-        if turn.memory_replaced:  # a fork from this turn gets the same
-            name = notes.snapshot_note(state.note.latest_snapshot)
-            snapshot = await load_note(services.store, self._live.id, name, notes.Snapshot)
-            snapshot = snapshot or notes.Snapshot(state.session.agent, state.note.conversation, {})
-        elif turn.prompted and home and self._live.adapter.state_paths:
-            snapshot = await self._snapshots.take(home.files)
-        await services.workspaces.guard.end(state.session.sandbox_id, self)
+        if is_stored := turn.memory_replaced or turn.memory_saved:  # a fork from this turn gets a copy
+            self._home = None
+        snapshot = (await self._save_memory(turn)).snapshot
+        if is_stored:
+            snapshot = await self._snapshots.latest() or notes.Snapshot(
+                state.session.agent, state.note.conversation, {}
+            )
         changes = await self._checkpoints.after_turn(turn)
         if turn.routed_to and turn.outcome and turn.outcome.stop_reason != pb.Turn.CANCELLED:
             services.latencies.add(turn.routed_to, state.meter.turn.working_time.ToNanoseconds() / 1e9)

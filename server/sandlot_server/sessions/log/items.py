@@ -43,7 +43,7 @@ class OpenItem:
 
 
 class Items:
-    def __init__(self, log: Log, on_tool_call: Callable[[str], object]) -> None:
+    def __init__(self, log: Log, on_tool_call: Callable[[OpenItem], object]) -> None:
         self.turn_id = ""  # that new items belong to
         self.last_message: pb.Item | None = None  # the turn's latest from the agent itself
         self._log = log
@@ -127,10 +127,11 @@ class Items:
             self._log.raw = map_texts(self._log.raw, lambda each: shown if each == text else each)
         self._show(entry, shown)
 
-    def complete(self, key: str, given: pb.Item | None, parent_key: str = "") -> None:
+    def complete(self, key: str, given: pb.Item | None, parent_key: str = "") -> pb.Item | None:
+        """Returns the item, if it is a tool call."""
         if (entry := self._open.get(key)) is None:
             if self._is_late(key):
-                return
+                return None
             if given is None:
                 raise SpentKey("the end of an item that never started")
             entry = self._start(key, given, parent_key)
@@ -141,6 +142,7 @@ class Items:
             entry.awaits_reply = True
         else:
             self._close(key, status, False)
+        return entry.item if entry.item.HasField("tool_call") else None
 
     def with_descendants(self, keys: Collection[str]) -> set[str]:
         """Their ids."""
@@ -164,10 +166,21 @@ class Items:
             elif entry.turn_id == turn_id:
                 self._close(key, _status_when_cut(entry.item, stop_reason), True)
 
-    def close_all(self, stop_reason: pb.Turn.StopReason.ValueType) -> None:
+    def close_all(
+        self,
+        stop_reason: pb.Turn.StopReason.ValueType,
+        keep: Collection[str],
+        unknown: Collection[str],
+        denied: Collection[str],
+    ) -> None:
         """The agent's process is gone, and with it all its work and the meaning of its keys."""
         for key, entry in reversed(list(self._open.items())):
-            self._close(key, _status_when_cut(entry.item, stop_reason), True)
+            item = entry.item
+            entry.denied, item.outcome_unknown = entry.denied or item.id in denied, item.id in unknown
+            if item.id not in keep:
+                self._close(
+                    key, item.FAILED if item.outcome_unknown else _status_when_cut(item, stop_reason), True
+                )
         self._spent.clear()
         self._replies, self._cut = 0, None
 
@@ -198,7 +211,7 @@ class Items:
         if text := given.agent_message.text or given.reasoning.text:
             self.append(key, text)
         if item.HasField("tool_call"):
-            self._on_tool_call(entry.origin)
+            self._on_tool_call(entry)
         return entry
 
     def _carry_on(self, key: str, entry: OpenItem) -> OpenItem:

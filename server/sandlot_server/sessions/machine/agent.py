@@ -4,9 +4,11 @@ import math
 
 from sandlot import v1 as pb
 from sandlot_server.config.schema import Limits
-from sandlot_server.sessions.machine import effects, inputs, memory, requests
+from sandlot_server.sessions.machine import budget, effects, inputs, memory, requests
 from sandlot_server.sessions.machine.state import Agent, ModelCalls, Outcome, Phase, State, failure
 from sandlot_server.sessions.machine.transition import Transition
+
+_SAVING_SECONDS = 1
 
 
 def start(t: Transition) -> None:
@@ -26,7 +28,7 @@ def stop(t: Transition, error: pb.TurnError | None = None) -> None:
     if (agent := t.state.agent) and not agent.stopping:
         agent.stopping, agent.error = True, error
         t.effects.append(effects.StopAgent())
-        requests.cancel(t, lambda request: request.from_agent, reply=False)
+        requests.cancel(t, lambda request: bool(request.waiter), reply=False)
 
 
 def ready(t: Transition, _: inputs.AgentReady) -> None:
@@ -44,9 +46,14 @@ def exited(t: Transition, _: inputs.AgentExited) -> None:
     state, agent, turn = t.state, t.state.agent, t.state.turn
     assert agent
     state.agent, state.meter.provisional, state.calls.open = None, pb.Usage(), 0
-    requests.cancel(t, lambda request: request.from_agent, reply=False)
+    requests.cancel(t, lambda request: bool(request.waiter), reply=False)
     cut_by = pb.Turn.FAILED if agent.error else pb.Turn.CANCELLED
-    t.writes.append(effects.CloseAllItems(turn.stop.stop_reason if turn and turn.stop else cut_by))
+    closing = effects.CloseAllItems(turn.stop.stop_reason if turn and turn.stop else cut_by)
+    t.writes.append(closing)
+    if turn and turn.is_paused:
+        closing.keep = turn.waiting_items
+        closing.unknown = [item for item in agent.tools if item not in turn.waiting_items]
+        return
     if turn and turn.is_prompting:
         turn.outcome = Outcome(cut_by, agent.error)
     elif turn and turn.outcome and agent.prompted_in == turn.id and t.abilities.one_turn_per_process:
@@ -61,6 +68,24 @@ def exited(t: Transition, _: inputs.AgentExited) -> None:
         never_worked = not agent.ready or (agent.started_in == state.turn_id and not agent.prompted_in)
         if turn and never_worked and not turn.outcome:
             turn.outcome = Outcome(pb.Turn.FAILED, agent.error)
+
+
+def tool_called(t: Transition, called: inputs.ToolCalled) -> None:
+    if agent := t.state.agent:
+        if t.state.turn and t.state.turn.is_prompting and called.origin == t.state.turn_id:
+            agent.tools[called.item_id] = called.tool
+        else:
+            agent.background.add(called.item_id)
+    budget.tool_called(t, called)
+
+
+def tool_ended(t: Transition, ended: inputs.ToolEnded) -> None:
+    if agent := t.state.agent:
+        agent.background.discard(ended.item_id)
+        if agent.tools.pop(ended.item_id, None) and t.state.turn:
+            t.state.turn.cuts = 0
+            if t.state.session.endpoint:  # its next model call shows sooner that it has saved the result
+                agent.quiet_time = t.now.monotonic + _SAVING_SECONDS
 
 
 def ran_unasked(t: Transition, ran: inputs.RanUnasked) -> None:

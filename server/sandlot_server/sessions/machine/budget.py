@@ -41,7 +41,10 @@ def end_turn(t: Transition, turn: Turn, still_working: Collection[str]) -> None:
 
 
 def tool_called(t: Transition, called: inputs.ToolCalled) -> None:
-    meter = t.state.meter
+    meter, turn = t.state.meter, t.state.turn
+    if turn and turn.repeated_calls and called.item_id and called.origin == turn.id:
+        turn.repeated_calls -= 1
+        return
     meter.turn.tool_calls += 1
     meter.session.tool_calls += 1
     if allowance := meter.allowances.get(called.origin):

@@ -1,11 +1,21 @@
 """A parent's side of its children's tasks: usage and requests come up, and answers go down."""
 
+import copy
 import json
 
 from sandlot import v1 as pb
 from sandlot_server.policy.own_tools import DELEGATE
-from sandlot_server.sessions.machine import budget, effects, inputs, prompts, requests, usage
-from sandlot_server.sessions.machine.state import DELEGATED_TURN, DelegateCall, Request, State, Task, Turn
+from sandlot_server.sessions.machine import budget, effects, held, inputs, prompts, requests, usage
+from sandlot_server.sessions.machine.state import (
+    DELEGATED_TURN,
+    DelegateCall,
+    Held,
+    Link,
+    Request,
+    State,
+    Task,
+    Turn,
+)
 from sandlot_server.sessions.machine.transition import Transition
 
 _MAX_ANSWER_CHARS = 20_000
@@ -17,7 +27,16 @@ def room(state: State) -> int:
 
 
 def called(t: Transition, asked: inputs.Delegate) -> None:
-    turn, count = t.state.turn, len(asked.call.tasks)
+    turn, call, count = t.state.turn, asked.call, len(asked.call.tasks)
+    call.digest = held.digest(_as_request(call))
+    if found := held.find(t.state, call.digest):
+        t.state.held.remove(found)
+        _give_result(t, call, pb.ToolRequest.FromString(found.answer))
+        return
+    for earlier in turn.delegate_calls.values() if turn else ():
+        if not earlier.waiter and earlier.digest == call.digest:
+            earlier.waiter = call.waiter
+            return
     if turn is None or not turn.is_prompting or turn.stop:
         refusal = "Tasks can be delegated only during a turn."
     elif t.state.session.mode == pb.Session.PLAN:
@@ -25,32 +44,64 @@ def called(t: Transition, asked: inputs.Delegate) -> None:
     elif count > (left := min(room(t.state), asked.room)):
         refusal = f"Only {left} more task(s) may be delegated in this turn (delegation.max_children)."
     else:
-        turn.delegate_calls[asked.id] = asked.call
+        turn.delegate_calls[call.waiter] = call
         child_delegated(t, inputs.ChildDelegated(count))
         return
-    t.effects.append(effects.Reply(asked.id, (refusal, True)))
+    t.effects.append(effects.Reply(call.waiter, pb.ToolRequest(output=refusal, is_error=True)))
 
 
 def advance(t: Transition, turn: Turn) -> None:
     for call_id, call in list(turn.delegate_calls.items()):
+        is_wanted = (turn.is_prompting or turn.interrupted) and not (
+            turn.stop or turn.is_ending or call.abandoned
+        )
         for task in call.tasks:
-            is_wanted = turn.is_prompting and not (turn.stop or call.abandoned)
-            if not task.child_id and is_wanted:
+            if not task.child_id and is_wanted and not t.state.unloading:
                 _begin(t, turn, task)
-            elif _is_running(task) and not (is_wanted or task.aborted):
-                task.aborted = True
+            elif task.is_running and not (is_wanted or task.aborted):
+                task.aborted, task.link = True, Link.MADE if task.link is Link.MADE else Link.NEEDED
                 t.effects.append(effects.ToChild(task.child_id, inputs.CancelTurn(DELEGATED_TURN)))
+            if task.is_running and task.link is Link.NEEDED and not t.state.unloading:
+                task.link = Link.MADE
+                t.effects.append(effects.RunTask(task))
             if not (call.parallel or _is_completed(task)):
                 break
-        if not any(map(_is_running, call.tasks)):
+        has_more = is_wanted and not task.child_id  # for the next server
+        if not (has_more or any(task.is_running for task in call.tasks)):
             del turn.delegate_calls[call_id]
-            t.effects.append(effects.Reply(call_id, _result(call)))
-            if t.state.agent:
-                t.state.agent.heard = t.now.monotonic
+            _give_result(t, call, _result(call))
+
+
+def describe(call: DelegateCall) -> str:
+    return held.describe(_as_request(call))
+
+
+def task_asleep(t: Transition, asleep: inputs.TaskAsleep) -> None:
+    if task := _find(t, asleep.child_id):  # what happened meanwhile may not have reached the child
+        task.link = Link.NEEDED if task.aborted or task.answers or task.link is Link.NEEDED else asleep.link
+
+
+def child_awoke(t: Transition, awoke: inputs.ChildAwoke) -> None:
+    if (task := _find(t, awoke.child_id)) and task.link is Link.ASLEEP:
+        task.link, t.must_store = Link.NEEDED, True
+
+
+def linked(t: Transition, link: inputs.Linked) -> None:
+    """A child tells its parent how things stand."""
+    state = t.state
+    state.linked = link.linked
+    if link.linked:
+        t.effects.append(
+            effects.ToParent(inputs.ChildUsage(state.session.id, usage.total(state.meter.session)))
+        )
+        for request in [each for each in state.requests.values() if each.logged]:
+            t.tell_parent(
+                inputs.ChildRequest(state.session.id, copy.copy(request.resource), request.grant_keys)
+            )
 
 
 def child_created(t: Transition, created: inputs.ChildCreated) -> None:
-    if task := _find(t, created.child_id):
+    if (task := _find(t, created.child_id)) and not task.created:
         task.created = True
         t.emit(t.state.turn_id, item_updated=_item(t, task))
 
@@ -59,7 +110,7 @@ def task_ended(t: Transition, ended: inputs.TaskEnded) -> None:
     if (task := _find(t, ended.child_id)) is None:
         return
     requests.cancel(t, lambda request: request.child_id == ended.child_id, reply=False)
-    its, item = ended.turn, _item(t, task)
+    its, item, task.link = ended.turn, _item(t, task), Link.ASLEEP
     outcome = pb.Turn.StopReason.Name(its.stop_reason or pb.Turn.CANCELLED)
     task.report = {"outcome": outcome, "answer": prompts.shorten(its.output_text, _MAX_ANSWER_CHARS)}
     task.report |= {"session_id": task.child_id} if task.created else {}
@@ -73,7 +124,12 @@ def child_request(t: Transition, message: inputs.ChildRequest) -> None:
     """Whoever watches the parent sees what the child waits for, and can answer there."""
     resource, task = message.resource, _find(t, message.child_id)
     twin = next((it for it in t.state.requests.values() if it.child_request_id == resource.id), None)
-    if twin and resource.state != resource.PENDING:
+    if task and resource.id in task.answers:  # which the child may have missed
+        answer = inputs.Answer(resource.id, type(resource).FromString(task.answers.pop(resource.id)), True)
+        if resource.state == resource.PENDING:
+            task.answers[resource.id] = answer.fields.SerializeToString()
+            t.effects.append(effects.ToChild(task.child_id, answer))
+    elif twin and resource.state != resource.PENDING:
         requests.close(t, twin, resource, reply=False)
     elif not twin and resource.state == resource.PENDING and task and not task.aborted:
         twin = Request(resource, grant_keys=message.grant_keys, from_agent=False, child_id=task.child_id)
@@ -107,7 +163,6 @@ def _begin(t: Transition, turn: Turn, task: Task) -> None:
     t.state.note.children.append(task.child_id)  # so that deleting the parent finds it, whatever happens next
     t.save_note()
     t.emit(turn.id, item_started=_item(t, task))
-    t.effects.append(effects.RunTask(task))
     budget.tool_called(t, inputs.ToolCalled(turn.id))
 
 
@@ -122,19 +177,34 @@ def _item(t: Transition, task: Task) -> pb.Item:
     return pb.Item(id=task.item_id, turn_id=t.state.turn_id, status=pb.Item.IN_PROGRESS, tool_call=call)
 
 
-def _result(call: DelegateCall) -> tuple[str, bool]:
-    """The text for the model, and whether it is an error."""
+def _give_result(t: Transition, call: DelegateCall, result: pb.ToolRequest) -> None:
+    state, process = t.state, t.state.agent
+    if process:
+        process.heard = t.now.monotonic
+    if call.waiter and not (process and process.draining):
+        t.effects.append(effects.Reply(call.waiter, result))
+    elif state.turn:
+        state.held.append(
+            Held(call.digest, result.SerializeToString(), prompts.held_answer(describe(call), result))
+        )
+        state.turn.has_news, state.turn.cuts = True, 0
+
+
+def _as_request(call: DelegateCall) -> pb.ToolRequest:
+    tasks = [{"profile": task.profile, "prompt": task.prompt} for task in call.tasks]
+    arguments = {"tasks": tasks, "parallel": call.parallel}
+    return pb.ToolRequest(name=DELEGATE, input_json=json.dumps(arguments, ensure_ascii=False))
+
+
+def _result(call: DelegateCall) -> pb.ToolRequest:
     reports = [{"profile": task.profile, **(task.report or {"outcome": "SKIPPED"})} for task in call.tasks]
-    return json.dumps(reports, ensure_ascii=False), not all(map(_is_completed, call.tasks))
+    is_error = not all(map(_is_completed, call.tasks))
+    return pb.ToolRequest(output=json.dumps(reports, ensure_ascii=False), is_error=is_error)
 
 
 def _find(t: Transition, child_id: str) -> Task | None:
     tasks = t.state.turn.tasks if t.state.turn else []
-    return next((task for task in tasks if task.child_id == child_id and _is_running(task)), None)
-
-
-def _is_running(task: Task) -> bool:
-    return bool(task.child_id) and not task.report
+    return next((task for task in tasks if task.child_id == child_id and task.is_running), None)
 
 
 def _is_completed(task: Task) -> bool:

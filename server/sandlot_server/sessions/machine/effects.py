@@ -42,7 +42,12 @@ class CloseItems(Write):
 
 
 class CloseAllItems(Write):
+    """The agent's process is gone, and with it all its work."""
+
     stop_reason: pb.Turn.StopReason.ValueType
+    keep: Collection[str] = ()
+    unknown: Collection[str] = ()
+    denied: Collection[str] = ()
 
 
 class Signal(Struct):
@@ -121,6 +126,9 @@ class RunTask(Job):
     task: Task
 
 
+class WakeParent(Job): ...
+
+
 class RestoreFiles(Job): ...
 
 
@@ -148,6 +156,9 @@ class RunCheck(TurnJob): ...
 
 
 class ReadItems(TurnJob): ...
+
+
+class SaveMemory(TurnJob): ...
 
 
 class Save(TurnJob): ...

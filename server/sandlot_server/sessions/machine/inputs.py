@@ -9,7 +9,7 @@ from sandlot import v1 as pb
 from sandlot_server.errors import SandlotError
 from sandlot_server.models.relay.calls import Call
 from sandlot_server.sessions.machine import notes
-from sandlot_server.sessions.machine.state import DelegateCall, Outcome, Rewind, Route
+from sandlot_server.sessions.machine.state import DelegateCall, Link, Outcome, Rewind, Route, Tool
 
 
 class Input(Struct):
@@ -43,10 +43,14 @@ class Inherit(Input):
 class Suspend(Input): ...
 
 
-class Unload(Input):
-    """The session is to leave this server's memory. Queued turns stay in the log."""
+class Drain(Input):
+    """The session is to leave this server at the next safe point. Its turns stay open."""
 
-    outcome: Outcome | None  # of the running turn; with None, that runs to its end
+
+class Unload(Input):
+    """It is to leave now."""
+
+    cancel: bool = False  # the running turn
 
 
 class QueueTurn(Input):
@@ -71,10 +75,9 @@ class Steer(Input):
 
 
 class Answer(Input):
-    """A caller's or a parent's."""
-
     request_id: str
     fields: Any  # a message of the request's type, with its new state
+    from_parent: bool = False
 
 
 class BeginRewind(Input):
@@ -87,7 +90,9 @@ class BeginRewind(Input):
 class Restarted(Input):
     """The state was just loaded, so no process runs and no effect is under way."""
 
-    cause: Outcome
+    last_seen_ns: int  # of the former server, as far as this session shows
+    failure: Outcome | None = None  # of the session itself, with which its turn is to end
+    draining: bool = False
 
 
 class Tick(Input):
@@ -95,6 +100,7 @@ class Tick(Input):
 
     heard: float = 0  # when the agent last spoke
     activity: str = ""  # what it was doing
+    has_strays: bool = False  # a command has left a process running
 
 
 class SlotTaken(Input): ...
@@ -121,6 +127,12 @@ class Remember(Input):
 
 class ToolCalled(Input):
     origin: str  # the turn that set the work going
+    item_id: str = ""
+    tool: Tool = Tool.NOT_RUN
+
+
+class ToolEnded(Input):
+    item_id: str
 
 
 class Asked(Input):
@@ -141,7 +153,6 @@ class RanUnasked(Input):
 
 
 class Delegate(Input):
-    id: str
     call: DelegateCall
     room: float  # how many more tasks its ancestors allow
 
@@ -170,7 +181,8 @@ class AgentExited(Input): ...
 # The relay.
 
 
-class CallWanted(Input): ...
+class CallWanted(Input):
+    steering: Collection[str] = ()  # the items whose text it has
 
 
 class CallDelayed(Input):
@@ -207,6 +219,25 @@ class ChildDelegated(Input):
 
 class ChildCreated(Input):
     child_id: str
+
+
+class TaskAsleep(Input):
+    child_id: str
+    link: Link
+
+
+class ChildAwoke(Input):
+    child_id: str
+
+
+class Linked(Input):
+    """To its parent, or no longer."""
+
+    linked: bool
+
+
+class ParentWoken(Input):
+    is_waiting: bool  # for this child's task
 
 
 class TaskEnded(Input):
@@ -299,6 +330,10 @@ class Checked(Input):
 class ItemsRead(Input):
     of_turn: Sequence[pb.Item]
     recent: Sequence[pb.Item] = ()  # of the session
+
+
+class MemorySaved(Input):
+    snapshot: notes.Snapshot | None
 
 
 class Saved(Input):

@@ -22,7 +22,7 @@ def use(t: Transition, conversation: notes.Conversation, snapshot_turn: str) -> 
     """From the agent's next start, its memory is that turn's snapshot, or empty."""
     note = t.state.note
     note.conversation, note.latest_snapshot = conversation, snapshot_turn
-    note.stale_home, note.ahead_of_snapshot = True, False
+    note.stale_home, note.ahead_of_snapshot, note.has_mid_turn_snapshot = True, False, False
     t.save_note()
 
 
@@ -67,7 +67,8 @@ def home_cleared(t: Transition, _: inputs.HomeCleared) -> None:
 
 def home_restored(t: Transition, _: inputs.HomeRestored) -> None:
     note = t.state.note
-    if note.ahead_of_snapshot and note.conversation.begun:
+    is_resuming = t.state.turn and t.state.turn.prompted  # and so is told what it has missed
+    if note.ahead_of_snapshot and note.conversation.begun and not is_resuming:
         message = (
             f"The agent's memory was last saved at the end of the turn {note.latest_snapshot}, and "
             "it does not remember what came after. Tell it what it needs to know of that."

@@ -2,15 +2,20 @@
 
 from sandlot import v1 as pb
 from sandlot_server.models.relay.calls import Ending
-from sandlot_server.sessions.machine import budget, inputs
+from sandlot_server.sessions.machine import budget, inputs, steering
 from sandlot_server.sessions.machine.state import COMPLETED, Outcome, State
 from sandlot_server.sessions.machine.transition import Transition
 
 _MAX_BROKEN_REPLIES = 4  # each is paid for, and some agents would try for ever
 
 
-def wanted(t: Transition, _: inputs.CallWanted) -> None:
+def wanted(t: Transition, wanted: inputs.CallWanted) -> None:
+    state = t.state
     budget.check(t, or_reached=True)
+    if state.agent:
+        state.agent.quiet_time = 0
+    if state.turn and may_call(state) and not (state.agent and state.agent.draining):
+        steering.close(t, state.turn, pb.Item.COMPLETED, lambda each: each.item_id in wanted.steering)
 
 
 def may_call(state: State) -> bool:

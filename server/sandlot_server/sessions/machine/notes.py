@@ -5,6 +5,7 @@ from msgspec import Struct, field
 
 SESSION_NOTE = "session"
 STATE_NOTE = "state"
+MID_TURN_SNAPSHOT = "mid-turn snapshot"
 AGENT_SETTINGS = ("agent", "model", "endpoint", "effort")
 
 
@@ -37,6 +38,7 @@ class SessionNote(Struct):
     conversation: Conversation = field(default_factory=Conversation)
     latest_snapshot: str = ""  # a turn's id
     ahead_of_snapshot: bool = False  # the agent has had a prompt since, as after a crash
+    has_mid_turn_snapshot: bool = False  # from a pause; it is newer than that one
     stale_home: bool = False  # the agent's state in HOME must give way to that snapshot
     children: list[str] = field(default_factory=list)  # the sessions that it has delegated to
     replica: str = ""  # where its latest turn ran, if there are several

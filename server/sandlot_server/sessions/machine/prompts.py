@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from sandlot import v1 as pb
 
@@ -11,6 +12,7 @@ def block(name: str, text: str) -> str:
     return f"<sandlot-{name}>\n{re.sub(r'<(?=/?sandlot-)', '&lt;', text)}\n</sandlot-{name}>"
 
 
+_REPEAT = "Make this call again, with exactly the same arguments:"
 PLAN_MODE = block(
     "plan",
     "You are in plan mode. Investigate as you need, but change nothing. End with your plan as your last "
@@ -72,6 +74,42 @@ def continuation(attempt: int, task: str, done: Sequence[str]) -> str:
         "and carry on from there."
     )
     return block("retry", "\n\n".join([introduction, f"The task: {task}", "So far:", *done]))
+
+
+def resumption(task: str, done: Sequence[str], follow_up: str, waiting: Sequence[str]) -> str:
+    introduction = (
+        "You were stopped in the middle of the task below, and have been started again. Carry on from where "
+        "you were. What was done has had its effects, so do not start again. If your own memory says that a "
+        "call was interrupted or rejected, go by this record instead. A call that is cancelled here has not "
+        "run. One whose outcome is unknown may have run in whole or in part: check before you repeat it."
+    )
+    last_told = [f"You were last told: {follow_up}"] if follow_up else []
+    return block(
+        "resume", "\n\n".join([introduction, f"The task: {task}", "So far:", *done, *last_told, *waiting])
+    )
+
+
+def held_answer(call: str, closed: Any) -> str:
+    """What became of a request while the agent could not hear of it."""
+    if isinstance(closed, pb.PermissionRequest):
+        is_allowed = closed.decision in (closed.ALLOW_ONCE, closed.ALLOW_FOR_SESSION)
+        if closed.HasField("plan"):
+            return (
+                "Your plan is approved. Carry it out."
+                if is_allowed
+                else f"Your plan was not approved. {closed.message}"
+            )
+        if closed.updated_input_json:
+            instead = f"Call {closed.tool_call.name} with exactly this instead: {closed.updated_input_json}"
+            return f"The user corrected your call, which has not run. {instead}"
+        if is_allowed:
+            return f"Approved, and not yet run. {_REPEAT} {call}"
+        return f"Denied, so do not make this call again: {call}\n{closed.message}".rstrip()
+    return f"A result is ready for you. {_REPEAT} {call}"
+
+
+def unanswered(call: str) -> str:
+    return f"Still waiting for an answer. {_REPEAT} {call}"
 
 
 def shorten(text: str, limit: int) -> str:

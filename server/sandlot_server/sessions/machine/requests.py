@@ -6,8 +6,9 @@ from typing import Any
 
 from sandlot import v1 as pb
 from sandlot_server.errors import InvalidArgument
-from sandlot_server.sessions.machine import budget, effects, inputs, prompts
-from sandlot_server.sessions.machine.state import CANCELLED, Request
+from sandlot_server.policy.own_tools import is_own_tool
+from sandlot_server.sessions.machine import budget, effects, held, inputs, prompts
+from sandlot_server.sessions.machine.state import CANCELLED, Held, Link, Request, Tool
 from sandlot_server.sessions.machine.transition import Transition
 
 Permission = pb.PermissionRequest
@@ -19,15 +20,18 @@ _PAYLOADS = {
     pb.ToolRequest: ("tool_requested", "tool_resolved"),
 }
 _ANSWER_FIELDS = {
-    *("state", "decision", "decider", "decided_by", "message"),
+    *("state", "decision", "decider", "decided_by", "message", "updated_input_json", "on_behalf_of"),
     *("answers", "answered_by", "output", "is_error"),
 }
 
 
 def asked(t: Transition, ask: inputs.Asked) -> None:
-    resource, request = ask.resource, Request(ask.resource)
+    resource = ask.resource
+    request = Request(resource, waiter=resource.id, item_id=getattr(resource, "item_id", ""))
+    _set_tool(t, request, Tool.NOT_RUN)
     if not _is_for_a_call(resource):
-        open_request(t, request, ask.timeout_ns)
+        if not _was_asked_before(t, request, Permission()):
+            open_request(t, request, ask.timeout_ns)
     elif resource.item_id and (reason := budget.background_refusal(t.state, ask.origin)):
         t.emit(
             "", notice={"kind": "WARNING", "message": f"A tool call in the background is denied. {reason}"}
@@ -52,6 +56,8 @@ def judged(t: Transition, verdict: inputs.Judged) -> None:
         resource.tool_call.file_changes.extend(verdict.changes)
     if not _is_stopping(t, resource):
         request.grant_keys = verdict.grant_keys
+        if verdict.answer.decision != Permission.DENY and _was_asked_before(t, request, verdict.answer):
+            return
         resource.title += verdict.remarks
         resource.MergeFrom(verdict.answer)
     open_request(t, request)
@@ -62,8 +68,10 @@ def answered(t: Transition, answer: inputs.Answer) -> None:
     if not (request and request.logged and type(request.resource) is type(answer.fields)):
         return
     resource = request.resource
-    if isinstance(resource, pb.Question) and answer.fields.answers:
+    if isinstance(resource, pb.Question) and answer.fields.answers and not answer.from_parent:
         _check_answers(resource.parts, answer.fields.answers)
+    if t.state.turn:
+        t.state.turn.cuts = 0
     close(t, request, answer.fields)
     if not isinstance(resource, Permission):
         return
@@ -101,6 +109,14 @@ def cancel(t: Transition, which: Callable[[Request], bool], *, reply: bool) -> N
         close(t, request, type(request.resource)(state="CANCELLED"), reply=reply)
 
 
+def detach(t: Transition, turn_id: str) -> None:
+    """The agent is about to be stopped, and its turn's requests outlive it."""
+    for request in [each for each in t.state.requests.values() if each.resource.turn_id == turn_id]:
+        request.waiter = ""
+        if not request.logged:
+            del t.state.requests[request.resource.id]
+
+
 def expire(t: Transition) -> None:
     for request in [each for each in t.state.requests.values() if each.deadline <= t.now.monotonic]:
         answer = type(request.resource)(state="EXPIRED")
@@ -118,6 +134,8 @@ def open_request(t: Transition, request: Request, timeout_ns: int = 0) -> None:
     elif _is_stopping(t, resource):
         close(t, request, type(resource)(state="CANCELLED"))
     else:
+        if t.state.turn and sum(each.logged for each in t.state.requests.values()) == 1:
+            t.state.turn.park_time = t.now.monotonic + t.limits.park_seconds
         t.tell_parent(inputs.ChildRequest(t.state.session.id, copy.copy(resource), request.grant_keys))
 
 
@@ -130,20 +148,83 @@ def close(t: Transition, request: Request, answer: Any, *, reply: bool = True) -
     t.tell_parent(inputs.ChildRequest(state.session.id, copy.copy(resource), request.grant_keys))
     if state.agent:  # waiting for a person is neither a stall nor idleness
         state.agent.heard = t.now.monotonic
-    if request.from_agent:
-        t.effects.append(effects.Reply(resource.id, resource if reply else None))
+    if request.from_agent and reply:
+        _tell_agent(t, request, resource)
+    elif request.from_agent:
+        t.effects.append(effects.Reply(request.waiter, None))
     elif request.child_id:
         # A copy is cancelled when this turn is ending, and the child's with it.
-        if reply and resource.state != resource.CANCELLED:
+        if reply and resource.state != resource.CANCELLED and state.turn:
+            task, answer = (
+                next(it for it in state.turn.tasks if it.child_id == request.child_id),
+                _answer_in(resource),
+            )
+            task.answers[request.child_request_id] = answer.SerializeToString()
+            task.link = Link.NEEDED if task.link is Link.ASLEEP else task.link
             t.effects.append(
-                effects.ToChild(
-                    request.child_id, inputs.Answer(request.child_request_id, _answer_in(resource))
-                )
+                effects.ToChild(task.child_id, inputs.Answer(request.child_request_id, answer, True))
             )
     elif state.turn and resource.decision in ALLOWING:
         state.turn.plan_verdict = prompts.PLAN_APPROVED
     elif state.turn and resource.message and resource.decider == Permission.CALLER:
         state.turn.plan_verdict = prompts.plan_feedback(resource.message)
+
+
+def _tell_agent(t: Transition, request: Request, resource: Any) -> None:
+    """If it is not there to hear, or must start no more tools, the answer is held until it asks again."""
+    state, process = t.state, t.state.agent
+    is_cancelled, is_permission = resource.state == resource.CANCELLED, isinstance(resource, Permission)
+    is_heard = is_cancelled or bool(request.waiter and not (process and process.draining))
+    correction = resource.updated_input_json if is_permission else ""
+    if correction or not is_heard:
+        answer = _answer_in(resource)
+        if correction:  # which, once it is asked for, is simply allowed
+            answer.ClearField("updated_input_json")
+            request.digest = held.corrected_digest(resource.tool_call, correction)
+        statement = prompts.held_answer(request.description, resource)
+        denied = is_permission and resource.decision not in ALLOWING
+        state.held.append(
+            Held(request.digest, answer.SerializeToString(), statement, request.item_id, denied)
+        )
+    if is_heard:
+        if is_permission and resource.decision in ALLOWING and not correction:
+            _set_tool(t, request, Tool.RUNNING)
+        t.effects.append(effects.Reply(request.waiter, resource))
+    elif state.turn:
+        state.turn.has_news = True
+
+
+def _was_asked_before(t: Transition, request: Request, verdict: Permission) -> bool:
+    """If so, the agent gets the answer that was held, or waits for the request that is still open."""
+    state, resource = t.state, request.resource
+    request.digest, request.description = held.digest(resource, request.grant_keys), held.describe(resource)
+    call = resource.tool_call if _is_for_a_call(resource) else pb.ToolCall()
+    if found := held.find(state, request.digest, held.corrected_digest(call, call.input_json)):
+        state.held.remove(found)
+        answer = type(resource).FromString(found.answer)
+        # What the policy allowed then, it must allow now.
+        if _is_for_a_call(resource) and not (
+            found.denied or answer.decider == Permission.CALLER or verdict.decision
+        ):
+            return False
+        state.requests.pop(resource.id, None)
+        resource.MergeFrom(answer)
+        _tell_agent(t, request, resource)
+        return True
+    for earlier in state.requests.values():
+        if earlier.from_agent and not earlier.waiter and earlier.digest == request.digest:
+            state.requests.pop(resource.id, None)
+            earlier.waiter, earlier.item_id = request.waiter, request.item_id
+            _close_if_decided(t, earlier, verdict)
+            return True
+    return False
+
+
+def _set_tool(t: Transition, request: Request, tool: Tool) -> None:
+    """The server itself runs its own tools, and so knows how they stand."""
+    process, call = t.state.agent, getattr(request.resource, "tool_call", pb.ToolCall())
+    if process and process.tools.get(request.item_id) in (Tool.NOT_RUN, Tool.RUNNING):
+        process.tools[request.item_id] = Tool.NOT_RUN if is_own_tool(t.state.session, call) else tool
 
 
 def _log(t: Transition, request: Request, timeout_ns: int) -> None:

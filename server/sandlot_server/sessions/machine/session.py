@@ -1,6 +1,7 @@
 """The session as a whole: its settings, its queue, its slot, and coming back after a restart."""
 
 import copy
+import math
 
 from sandlot import v1 as pb
 from sandlot_server.config.schema import Limits
@@ -8,15 +9,25 @@ from sandlot_server.errors import FailedPrecondition, ResourceExhausted
 from sandlot_server.sessions.machine import (
     agent,
     budget,
-    delegation,
     effects,
     inputs,
     memory,
     notes,
     requests,
+    slot,
 )
-from sandlot_server.sessions.machine.state import CANCELLED, DELEGATED_TURN, Outcome, Slot, State, failure
+from sandlot_server.sessions.machine.state import (
+    CANCELLED,
+    DELEGATED_TURN,
+    SERVER_RESTART,
+    Link,
+    Outcome,
+    Slot,
+    State,
+    failure,
+)
 from sandlot_server.sessions.machine.transition import Transition
+from sandlot_server.sessions.machine.turn import pausing
 
 _UPDATABLE_WHILE_RUNNING = {"labels", "permission_policy", "budget", "include_raw"}
 
@@ -107,45 +118,75 @@ def suspend(t: Transition, _: inputs.Suspend) -> None:
     t.state.suspending = True
 
 
+def drain(t: Transition, _: inputs.Drain) -> None:
+    state = t.state
+    state.unloading = True
+    if state.agent and state.turn and state.turn.is_prompting:  # one that cannot resume may finish instead
+        state.agent.draining = pausing.can_resume(t)
+
+
 def unload(t: Transition, command: inputs.Unload) -> None:
-    t.state.unloading = True
-    if command.outcome:
-        t.stop_turn(command.outcome)
-        agent.stop(t)
+    was_cut, t.state.unloading = t.state.agent and t.state.agent.stopping and t.state.unloading, True
+    if command.cancel:
+        t.stop_turn(CANCELLED)
+    elif t.state.turn and not was_cut:
+        pausing.cut(t, t.state.turn)
+    agent.stop(t)
+
+
+def answer(t: Transition, command: inputs.Answer) -> None:
+    request = t.state.requests.get(command.request_id)
+    if request and request.logged and getattr(command.fields, "updated_input_json", ""):
+        pausing.prepare_correction(t, request)
+    requests.answered(t, command)
 
 
 def withdrawn(t: Transition, gone: inputs.Withdrawn) -> None:
-    requests.cancel(t, lambda request: request.resource.id == gone.id, reply=gone.wants_reply)
-    if t.state.turn and (call := t.state.turn.delegate_calls.get(gone.id)):
-        call.abandoned = True
+    requests.cancel(t, lambda request: request.waiter == gone.id, reply=gone.wants_reply)
+    for call in t.state.turn.delegate_calls.values() if t.state.turn else ():
+        call.abandoned |= call.waiter == gone.id
+
+
+def parent_woken(t: Transition, woken: inputs.ParentWoken) -> None:
+    t.state.parent_uninformed = False
+    if not woken.is_waiting:
+        cancel_turn(t, inputs.CancelTurn(DELEGATED_TURN))
 
 
 def restarted(t: Transition, restart: inputs.Restarted) -> None:
-    state, turn = t.state, t.state.turn
-    state.agent, state.slot, state.audits, state.meter.provisional = None, Slot.NONE, 0, pb.Usage()
-    state.agent_wanted = state.suspending = state.unloading = state.queue_held = False
+    state, turn, process = t.state, t.state.turn, t.state.agent
+    state.slot, state.audits, state.unloading, state.linked = Slot.NONE, 0, restart.draining, False
+    state.agent_wanted = state.suspending = state.queue_held = False
+    for request in state.requests.values():
+        left_ns = request.resource.expire_time.ToNanoseconds() - t.now.wall_ns
+        request.deadline = (
+            t.now.monotonic + left_ns / 1e9 if request.resource.HasField("expire_time") else math.inf
+        )
     if state.rewind:
         state.rewind.busy = False
-    requests.cancel(t, lambda _: True, reply=False)
+    if process:
+        process.stopping, process.error = True, None
     if turn:
-        turn.busy = False
-        if not turn.is_ending:
-            turn.close(restart.cause)
-        assert turn.outcome
         for task in turn.tasks:
-            delegation.task_ended(t, inputs.TaskEnded(task.child_id, pb.Turn(stop_reason=pb.Turn.FAILED)))
-        t.writes.append(effects.CloseItems(turn.id, turn.outcome.stop_reason))
-    t.writes.append(effects.CloseAllItems(pb.Turn.CANCELLED))
-    if state.session.parent_session_id:  # which no longer waits
-        _end_queued(t, DELEGATED_TURN, restart.cause)
-
-
-def slot_taken(t: Transition, _: inputs.SlotTaken) -> None:
-    t.state.slot = Slot.HELD
-
-
-def slot_released(t: Transition, _: inputs.SlotReleased) -> None:
-    t.state.slot = Slot.NONE
+            task.link = Link.NEEDED if task.link is Link.MADE else task.link
+        if not turn.resumable or (restart.failure and not turn.is_paused):
+            t.stop_turn(restart.failure or SERVER_RESTART)
+        pausing.restarted(t, turn, restart.last_seen_ns)
+        if turn.stop and not turn.is_ending:
+            turn.close(turn.stop)
+    is_paused = turn and turn.is_paused
+    requests.cancel(t, lambda each: not (is_paused and each.resource.turn_id == state.turn_id), reply=False)
+    if process:
+        agent.exited(t, inputs.AgentExited())
+    elif not is_paused:
+        t.writes.append(
+            effects.CloseAllItems(turn.stop.stop_reason if turn and turn.stop else pb.Turn.CANCELLED)
+        )
+    has_task = state.has_turn(DELEGATED_TURN)
+    if state.parent_uninformed or (state.session.parent_session_id and has_task and not is_paused):
+        state.parent_uninformed = True
+        t.effects.append(effects.WakeParent())
+    requests.expire(t)
 
 
 def between_turns(t: Transition) -> bool:
@@ -160,15 +201,13 @@ def between_turns(t: Transition) -> bool:
     if state.agent is None:
         state.background_stop = ""
     if not (_has_work(state) or state.agent_wanted):
-        if state.agent is None and state.slot in (Slot.ASKED, Slot.HELD):
-            state.slot = Slot.RELEASING
-            t.effects.append(effects.ReleaseSlot())
-    elif state.slot is Slot.NONE:
-        state.slot = Slot.ASKED
-        t.effects.append(effects.TakeSlot())
-    elif state.slot is Slot.HELD and state.queue:
+        if state.agent is None:
+            slot.release(t)
+    elif not slot.take(t):
+        pass
+    elif state.queue:
         return not state.queue_held
-    elif state.slot is Slot.HELD and state.agent is None:
+    elif state.agent is None:
         agent.start(t)
         t.effects.append(effects.FirstCheckpoint())
     return False
@@ -186,7 +225,9 @@ def publish(t: Transition) -> None:
 def _status(state: State) -> pb.Session.State.ValueType:
     if state.is_waiting:
         return pb.Session.WAITING
-    if state.agent.ready if state.agent else state.turn and state.turn.prompted:
+    if (turn := state.turn) and (turn.is_paused or turn.resume_phase or turn.interrupted):
+        return pb.Session.RUNNING if any(task.is_running for task in turn.tasks) else pb.Session.STARTING
+    if state.agent.ready if state.agent else turn and turn.prompted:
         return pb.Session.RUNNING if _has_work(state) else pb.Session.IDLE
     if state.agent or state.agent_wanted or _has_work(state):
         return pb.Session.STARTING

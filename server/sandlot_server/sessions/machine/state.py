@@ -48,6 +48,8 @@ class Phase(StrEnum):
     BACKING_OFF = auto()
     FALLING_BACK = auto()
     DIAGNOSING = auto()
+    PAUSING = auto()
+    PAUSED = auto()
     CLOSING = auto()
     SAVING = auto()
 
@@ -56,6 +58,14 @@ class Route(Struct):
     choice: pb.AgentChoice
     profile: str = ""  # empty for the way back to the session's own agent and model
     number: int = 0
+
+
+class Link(StrEnum):
+    """Between a parent and the child that does a task."""
+
+    NEEDED = auto()
+    MADE = auto()  # RunTask is under way
+    ASLEEP = auto()  # the child has paused and left memory, and will wake its parent
 
 
 class Task(Struct):
@@ -67,14 +77,34 @@ class Task(Struct):
     item_id: str = ""
     created: bool = False  # the child exists
     aborted: bool = False
+    link: Link = Link.NEEDED
+    answers: dict[str, bytes] = {}  # for the child's requests, by id, until it says that they are closed
     counted: pb.Usage = field(default_factory=pb.Usage)  # the child's usage that the parent has
     report: dict[str, str] | None = None  # set once it has ended
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.child_id) and not self.report
 
 
 class DelegateCall(Struct):
     tasks: list[Task]
     parallel: bool
+    waiter: str  # the id of the agent's call; empty since a pause
+    digest: bytes = b""
     abandoned: bool = False  # the agent has hung up
+
+
+class Sent(StrEnum):
+    NO = auto()
+    AS_STEERING = auto()
+    AS_FOLLOW_UP = auto()
+
+
+class Steering(Struct):
+    item_id: str
+    text: str
+    sent: Sent = Sent.NO
 
 
 class Turn(Struct):
@@ -92,12 +122,25 @@ class Turn(Struct):
     prompted: bool = False  # an agent has had one of this turn
     follow_up: str = ""  # what the agent is to answer, if not the task
     repeats_task: bool = True
-    steering: list[str] = []  # not yet given to the agent
+    steering: list[Steering] = []  # that the model is not known to have
     # Attempts.
     attempt: int = 1
     retries: int = 0  # with the present agent and model
     corrections: int = 0
-    checks: int = 0
+    checks: int = 0  # begun
+    failed_checks: int = 0
+    # Pauses.
+    resumable: bool = True  # else its state was not stored, and only the log is known
+    park_time: float = math.inf
+    resume_phase: Phase | None = None  # where it goes on, once its workspace is ready
+    interrupted: bool = False  # a prompt was cut off, and the agent has yet to be told
+    waiting_items: list[str] = []  # tool calls that had not run
+    repeated_calls: int = 0  # so many are made again, and were counted already
+    has_news: bool = False  # an answer has come that the agent has not been told of
+    cuts: int = 0  # since the latest progress
+    resume_by_ns: int = 0
+    retry_ns: int = 0
+    memory_saved: bool = False  # the mid-turn snapshot has all of it
     # The agent's memory.
     earlier: RestorePoint | None = None  # from after the route
     refusal: Outcome | None = None  # how the latest prompt ended, if the model refused an input
@@ -126,6 +169,14 @@ class Turn(Struct):
         return self.phase in (Phase.CLOSING, Phase.SAVING)
 
     @property
+    def is_paused(self) -> bool:
+        return self.phase in (Phase.PAUSING, Phase.PAUSED)
+
+    @property
+    def unsent_steering(self) -> list[Steering]:
+        return [each for each in self.steering if each.sent is Sent.NO]
+
+    @property
     def tasks(self) -> list[Task]:
         return [task for call in self.delegate_calls.values() for task in call.tasks]
 
@@ -135,6 +186,14 @@ class Turn(Struct):
     def close(self, outcome: Outcome) -> None:
         self.outcome = self.stop or outcome
         self.enter(Phase.CLOSING)
+
+
+class Tool(StrEnum):
+    """Where a tool call stands whose item is open."""
+
+    NOT_RUN = auto()  # it has yet to be allowed, or the server itself would run it
+    RUNNING = auto()
+    SUBAGENT = auto()  # which acts only through calls of its own
 
 
 class Agent(Struct):
@@ -148,6 +207,14 @@ class Agent(Struct):
     stopping: bool = False
     error: pb.TurnError | None = None  # why it is stopping, unless it was simply told to
     cannot_resume: bool = False
+    tools: dict[str, Tool] = {}  # of the running turn, by item
+    background: set[str] = set()  # the items that have outlived their turns
+    draining: bool = False  # it gets no more approvals and no more replies of the model
+    quiet_time: float = 0  # until then it may still be saving a tool's result
+
+    @property
+    def runs_a_tool(self) -> bool:
+        return Tool.RUNNING in self.tools.values()
 
 
 class ModelCalls(Struct):
@@ -167,8 +234,22 @@ class Request(Struct):
     deadline: float = math.inf
     grant_keys: frozenset[str] = frozenset()  # what ALLOW_FOR_SESSION would cover
     from_agent: bool = True  # else it is a child's, or the turn's own review of a plan
+    waiter: str = ""  # the id under which the running agent asked; empty since a pause
+    item_id: str = ""  # of the call that it is for now
+    digest: bytes = b""
+    description: str = ""
     child_id: str = ""
     child_request_id: str = ""
+
+
+class Held(Struct):
+    """An answer that the agent has not had."""
+
+    digest: bytes
+    answer: bytes  # the fields of a request that belong to an answer
+    statement: str  # for the model
+    item_id: str = ""
+    denied: bool = False
 
 
 class Allowance(Struct):
@@ -211,6 +292,7 @@ class State(Struct):
     turn: Turn | None = None
     agent: Agent | None = None
     requests: dict[str, Request] = {}
+    held: list[Held] = []
     meter: Meter = field(default_factory=Meter)
     calls: ModelCalls = field(default_factory=ModelCalls)
     rewind: Rewind | None = None
@@ -219,7 +301,9 @@ class State(Struct):
     queue_held: bool = False
     agent_wanted: bool = False  # it should be started, even with no turn to run
     suspending: bool = False  # the agent is to stop once no turn runs
-    unloading: bool = False  # and no further turn starts on this server
+    unloading: bool = False  # and no further work starts on this server
+    linked: bool = False  # its parent is in memory, and gets its messages
+    parent_uninformed: bool = False
     background_stop: str = ""  # why the work that goes on between turns must end
     wall_ns: int = 0  # of the latest step
     monotonic: float = 0
@@ -227,6 +311,9 @@ class State(Struct):
     @property
     def turn_id(self) -> str:
         return self.turn.id if self.turn else ""
+
+    def has_turn(self, turn_id: str) -> bool:
+        return turn_id in (self.turn_id, *(turn.id for turn in self.queue))
 
     @property
     def is_busy(self) -> bool:
@@ -239,5 +326,9 @@ class State(Struct):
 
     @property
     def is_dormant(self) -> bool:
-        """Nothing will happen until a caller asks for it."""
-        return self.slot is Slot.NONE and not (self.turn or self.rewind or self.audits)
+        """Nothing will happen until a caller asks for it, or its time to wake comes."""
+        turn = self.turn
+        if turn and (turn.phase is not Phase.PAUSED or any(task.link is Link.MADE for task in turn.tasks)):
+            return False
+        is_telling = self.parent_uninformed and not self.unloading
+        return self.slot is Slot.NONE and not (self.rewind or self.audits or is_telling)

@@ -21,17 +21,27 @@ from sandlot_server.sessions.machine import (
     requests,
     rewind,
     session,
+    slot,
+    steering,
 )
 from sandlot_server.sessions.machine.state import Phase, State, Turn
 from sandlot_server.sessions.machine.transition import Config, Now, Transition
-from sandlot_server.sessions.machine.turn import ending, preparing, prompting, refusals, retrying, reviewing
+from sandlot_server.sessions.machine.turn import (
+    ending,
+    pausing,
+    preparing,
+    prompting,
+    refusals,
+    retrying,
+    reviewing,
+)
 
 
 def step(state: State, given: inputs.Input, now: Now, config: Config) -> Transition:
     """Changes `state` in place. A command that is refused raises a SandlotError."""
-    t = Transition(state, now, config)
+    t, wake_time = Transition(state, now, config), wake_ns(state)
     if isinstance(given, inputs.Restarted):  # the latest event is the last sign of life
-        budget.add_time(state, (state.session.update_time.ToNanoseconds() - state.wall_ns) / 1e9)
+        budget.add_time(state, (given.last_seen_ns - state.wall_ns) / 1e9)
     else:
         budget.add_time(state, now.monotonic - state.monotonic)
     state.wall_ns, state.monotonic = now.wall_ns, now.monotonic
@@ -43,24 +53,31 @@ def step(state: State, given: inputs.Input, now: Now, config: Config) -> Transit
     while _advance(t):
         pass
     session.publish(t)
+    t.must_store |= wake_ns(state) != wake_time
     return t
 
 
 def deadline(state: State, limits: Limits) -> float:
     """When the machine next needs a Tick."""
-    turn = state.turn
-    is_held = state.agent and state.agent.stopping
+    turn, process = state.turn, state.agent
+    is_held = process and process.stopping
     return min(
         turn.deadline if turn and not is_held else math.inf,
         agent.deadline(state, limits),
         budget.deadline(state),
+        pausing.park_deadline(state),
+        process.quiet_time
+        if process and process.draining and process.quiet_time > state.monotonic
+        else math.inf,
         *(request.deadline for request in state.requests.values()),
     )
 
 
 def wake_ns(state: State) -> int | None:
     """When a server must load the session, if its log does not show that."""
-    return 0 if state.rewind else None
+    if state.rewind or state.parent_uninformed:
+        return 0
+    return pausing.wake_ns(state, state.turn) if state.turn and state.turn.phase is Phase.PAUSED else None
 
 
 def _advance(t: Transition) -> bool:
@@ -76,7 +93,10 @@ def _advance(t: Transition) -> bool:
     if turn.busy or (state.agent and state.agent.stopping):
         return False
     phase = turn.phase
-    _PHASES[phase](t, turn)
+    if state.unloading and not turn.stop:
+        pausing.pause_if_unloading(t, turn)
+    if turn.phase is phase and not (state.agent and state.agent.stopping):
+        _PHASES[phase](t, turn)
     return turn.phase is not phase
 
 
@@ -84,6 +104,7 @@ def _tick(t: Transition, tick: inputs.Tick) -> None:
     requests.expire(t)
     budget.tick(t)
     agent.tick(t, tick)
+    pausing.tick(t, tick)
 
 
 _PHASES: dict[Phase, Callable[[Transition, Turn], None]] = {
@@ -102,6 +123,8 @@ _PHASES: dict[Phase, Callable[[Transition, Turn], None]] = {
     Phase.BACKING_OFF: retrying.backing_off,
     Phase.FALLING_BACK: retrying.falling_back,
     Phase.DIAGNOSING: refusals.diagnosing,
+    Phase.PAUSING: pausing.pausing,
+    Phase.PAUSED: pausing.paused,
     Phase.CLOSING: ending.closing,
     Phase.SAVING: ending.saving,
 }
@@ -119,6 +142,7 @@ _RESULTS: dict[type[inputs.Input], Callable[[Transition, Turn, Any], None]] = {
     inputs.AnswerRead: reviewing.answer_read,
     inputs.Checked: reviewing.checked,
     inputs.ItemsRead: ending.items_read,
+    inputs.MemorySaved: pausing.memory_saved,
     inputs.Saved: ending.saved,
 }
 
@@ -129,18 +153,19 @@ _RULES: dict[type[inputs.Input], Callable[[Transition, Any], None]] = {
     inputs.SetSecrets: session.set_secrets,
     inputs.Inherit: session.inherit,
     inputs.Suspend: session.suspend,
+    inputs.Drain: session.drain,
     inputs.Unload: session.unload,
     inputs.QueueTurn: session.queue_turn,
     inputs.HoldQueue: session.hold_queue,
     inputs.CancelTurn: session.cancel_turn,
-    inputs.Steer: prompting.steer,
-    inputs.Answer: requests.answered,
+    inputs.Steer: steering.steer,
+    inputs.Answer: session.answer,
     inputs.BeginRewind: rewind.begin,
     inputs.FilesRestored: rewind.files_restored,
     inputs.Restarted: session.restarted,
     inputs.Tick: _tick,
-    inputs.SlotTaken: session.slot_taken,
-    inputs.SlotReleased: session.slot_released,
+    inputs.SlotTaken: slot.taken,
+    inputs.SlotReleased: slot.released,
     inputs.CheckpointStatus: session.checkpoint_status,
     inputs.HomeCleared: memory.home_cleared,
     inputs.HomeRestored: memory.home_restored,
@@ -153,7 +178,8 @@ _RULES: dict[type[inputs.Input], Callable[[Transition, Any], None]] = {
     inputs.Asked: requests.asked,
     inputs.Judged: requests.judged,
     inputs.Withdrawn: session.withdrawn,
-    inputs.ToolCalled: budget.tool_called,
+    inputs.ToolCalled: agent.tool_called,
+    inputs.ToolEnded: agent.tool_ended,
     inputs.UsageReported: budget.usage_reported,
     inputs.Finished: prompting.finished,
     inputs.CallWanted: model_calls.wanted,
@@ -165,5 +191,9 @@ _RULES: dict[type[inputs.Input], Callable[[Transition, Any], None]] = {
     inputs.ChildRequest: delegation.child_request,
     inputs.ChildUsage: delegation.child_usage,
     inputs.ChildDelegated: delegation.child_delegated,
+    inputs.TaskAsleep: delegation.task_asleep,
+    inputs.ChildAwoke: delegation.child_awoke,
+    inputs.Linked: delegation.linked,
+    inputs.ParentWoken: session.parent_woken,
     inputs.TaskEnded: delegation.task_ended,
 }

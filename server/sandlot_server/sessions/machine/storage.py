@@ -45,7 +45,7 @@ def decode(data: bytes, session: pb.Session, note: SessionNote, still_open: Sequ
         elif stored_turn and stored_turn.id == resource.id:
             state.turn, stored_turn.resource = stored_turn, resource
         else:
-            state.turn, state.meter.turn = Turn(resource), pb.Usage()
+            state.turn, state.meter.turn = Turn(resource, resumable=False), pb.Usage()
     return state
 
 

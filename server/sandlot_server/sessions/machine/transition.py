@@ -22,6 +22,7 @@ class Abilities(NamedTuple):
 
     steers: bool = False
     interrupts: bool = False
+    corrects: bool = False
     plans: bool = False
     takes_system_prompt: bool = False
     saves_memory: bool = False  # in files, of which snapshots are taken
@@ -34,11 +35,12 @@ class Abilities(NamedTuple):
 class Config(NamedTuple):
     limits: Limits
     abilities: Callable[[str], Abilities]  # by the agent's id
+    replica: str = ""  # this server's name among several
 
 
 class Transition:
     def __init__(self, state: State, now: Now, config: Config) -> None:
-        self.state, self.now, self.limits = state, now, config.limits
+        self.state, self.now, self.limits, self.replica = state, now, config.limits, config.replica
         self.writes: list[effects.Write] = []
         self.effects: list[effects.Signal | effects.Job] = []
         self.must_store = False  # even with no write; else the state is stored with the next one
@@ -75,8 +77,14 @@ class Transition:
         self.effects.append(effect)
 
     def tell_parent(self, message: Input) -> None:
-        if self.state.turn_id == DELEGATED_TURN and self.state.session.parent_session_id:
+        state = self.state
+        if state.turn_id != DELEGATED_TURN or not state.session.parent_session_id:
+            return
+        if state.linked:
             self.effects.append(effects.ToParent(message))
+        elif not state.parent_uninformed:  # once it is linked, it is told how things stand
+            state.parent_uninformed = True
+            self.effects.append(effects.WakeParent())
 
     def stop_turn(self, outcome: Outcome) -> bool:
         """The first reason given is the one that counts. Returns whether this is it."""

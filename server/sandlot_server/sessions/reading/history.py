@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from sandlot import v1 as pb
+from sandlot_server.policy.own_tools import DELEGATE
 from sandlot_server.sessions.machine.notes import Conversation
 from sandlot_server.sessions.machine.prompts import block, shorten
 from sandlot_server.store.contract import Kind, Store
@@ -98,13 +99,17 @@ def _describe(item: pb.Item, left_out: Collection[str]) -> str:
     if item.parent_item_id or item.turn_id in left_out:
         return ""
     match item.WhichOneof("kind"):
-        case "user_message" if not item.user_message.generated and item.id not in left_out:
+        case "user_message" if item.status == item.COMPLETED and not (
+            item.user_message.generated or item.id in left_out
+        ):
             return f"User: {shorten(item.user_message.text, _ENTRY_CHARS)}"
         case "agent_message":
             return f"Assistant: {shorten(item.agent_message.text, _ENTRY_CHARS)}"
         case "tool_call":
             call, status = item.tool_call, pb.Item.Status.Name(item.status).lower()
+            status = "outcome unknown" if item.outcome_unknown else status
             what = call.command.line or call.title or call.name
             output = "(Its output is left out.)" if item.id in left_out else shorten(call.output, 500)
-            return f"Tool call ({status}): {shorten(what, 500)}\n{output}".rstrip()
+            kind = "Delegated task" if call.name == DELEGATE else "Tool call"
+            return f"{kind} ({status}): {shorten(what, 500)}\n{output}".rstrip()
     return ""

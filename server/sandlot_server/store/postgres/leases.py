@@ -1,6 +1,7 @@
 """One replica's membership, and the leases that hang on it. One renewal keeps any number of leases."""
 
 import secrets
+import threading
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from sandlot_server.store.contract import Lease
 from sandlot_server.store.postgres.database import RETRY_SECONDS, Database, unavailable
 
 RENEWALS_PER_LEASE = 5
+_MAX_HANG_SECONDS = 60
 
 _REAP = "DELETE FROM replicas WHERE expires < now()"
 _EXPIRY = "clock_timestamp() + make_interval(secs => ?)"
@@ -25,13 +27,13 @@ class Member:
 
 
 class PostgresLeases:
-    def __init__(self, replica: Member, database: Database, renewals: Database) -> None:
-        """`renewals` is a connection apart, so that a queue of reads cannot cost the membership."""
+    def __init__(self, replica: Member, database: Database, url: str) -> None:
         self.name = replica.name
         self.run = secrets.token_hex(8)
         self.on_release: Callable[[], None] = lambda: None
         self.on_lapse: Callable[[], None] = lambda: None
-        self._replica, self._db, self._renewals = replica, database, renewals
+        self._replica, self._db, self._url = replica, database, url
+        self._last_awake = anyio.current_time()  # of the server's own loop
         self._address, self._accepting = "", True
         self._lapsed = anyio.Event()
         self._deadline = 0.0  # by this machine's clock, and so earlier than the database's
@@ -53,15 +55,15 @@ class PostgresLeases:
     async def join(self, *, starting: bool = True) -> bool:
         """A replica that starts replaces its former run, which the data folder's lock shows to be dead."""
         replica, began = self._replica, anyio.current_time()
-        await self._renewals.fetch(_REAP)
+        await self._db.fetch(_REAP)
         sql = f"""INSERT INTO replicas VALUES (?, ?, ?, ?, ?, {_EXPIRY}) ON CONFLICT (name) DO UPDATE
                   SET run = excluded.run, key_digest = excluded.key_digest, address = excluded.address,
                       accepting = excluded.accepting, expires = excluded.expires
                   WHERE ? OR replicas.run = excluded.run RETURNING true"""
         row = self.name, self.run, replica.key_digest, self._address, self._accepting, replica.lease_seconds
-        if not await self._renewals.fetch(sql, *row, starting):
+        if not await self._db.fetch(sql, *row, starting):
             return False
-        if await self._renewals.fetch("SELECT FROM replicas WHERE key_digest <> ?", replica.key_digest):
+        if await self._db.fetch("SELECT FROM replicas WHERE key_digest <> ?", replica.key_digest):
             await self.leave()
             raise FailedPrecondition(
                 "KEYS_DIFFER",
@@ -80,21 +82,33 @@ class PostgresLeases:
             await anyio.sleep(RETRY_SECONDS)
 
     async def leave(self) -> None:
-        await self._renewals.fetch("DELETE FROM replicas WHERE name = ? AND run = ?", self.name, self.run)
+        await self._db.fetch("DELETE FROM replicas WHERE name = ? AND run = ?", self.name, self.run)
 
     async def renew_forever(self) -> None:
+        """In a thread of its own, so that a busy server keeps its leases. One that hangs does not."""
+        stop = threading.Event()
+        threading.Thread(target=lambda: anyio.run(self._renew_until, stop), daemon=True).start()
+        try:
+            while True:
+                self._last_awake = anyio.current_time()
+                pause = self._replica.lease_seconds / RENEWALS_PER_LEASE
+                await anyio.sleep(min(pause, self._deadline - self._last_awake) if self.check() else pause)
+        finally:
+            stop.set()
+
+    async def _renew_until(self, stop: threading.Event) -> None:
         seconds = self._replica.lease_seconds
         sql = f"UPDATE replicas SET expires = {_EXPIRY} WHERE name = ? AND run = ? RETURNING true"
-        while True:
-            began = anyio.current_time()
-            if self.check():
-                with anyio.CancelScope(deadline=self._deadline), suppress(SandlotError):
-                    member = await self._renewals.fetch(sql, seconds, self.name, self.run)
-                    if self.check():
-                        self._deadline = began + seconds if member else 0
-                        await self._renewals.fetch(_REAP)
-            due = began + seconds / RENEWALS_PER_LEASE
-            await anyio.sleep_until(min(due, self._deadline) if self.check() else due)
+        async with Database(self._url, 1, seconds) as db:
+            while not stop.is_set():
+                began = anyio.current_time()
+                if began < min(self._deadline, self._last_awake + _MAX_HANG_SECONDS + seconds):
+                    with anyio.CancelScope(deadline=self._deadline), suppress(SandlotError):
+                        member = await db.fetch(sql, seconds, self.name, self.run)
+                        if anyio.current_time() < self._deadline:
+                            self._deadline = began + seconds if member else 0
+                            await db.fetch(_REAP)
+                await anyio.sleep_until(began + seconds / RENEWALS_PER_LEASE)
 
     async def announce(self, address: str, *, accepting: bool) -> None:
         self._address, self._accepting = address, accepting

@@ -1,7 +1,6 @@
 """The part of the Store contract that is PostgreSQL's own."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
@@ -28,9 +27,9 @@ async def open_postgres(url: str, replica: Member) -> AsyncIterator[tuple[Store,
     """Uses eight connections at most: the readers, and one each to write, to renew and to listen."""
     where = check_url(url)
     async with AsyncExitStack() as stack:
-        readers, writing, renewals = [
+        readers, writing = [
             await stack.enter_async_context(Database(url, size, replica.lease_seconds))
-            for size in (_READERS, 1, 1)
+            for size in (_READERS, 1)
         ]
         try:
             db = await readers.connect()
@@ -43,7 +42,7 @@ async def open_postgres(url: str, replica: Member) -> AsyncIterator[tuple[Store,
             message = f"Cannot use the database at {where}: {cause}. Check --store, and that it is running."
             raise FailedPrecondition("BAD_STORE", message) from None
 
-        leases = PostgresLeases(replica, readers, renewals)
+        leases = PostgresLeases(replica, readers, url)
         writer = Writer(writing, leases.name, leases.run)
         store = PostgresStore(readers, writer, leases, replica.lease_seconds)
         await leases.join()
@@ -82,12 +81,12 @@ class PostgresStore(SqlStore):
         rows = await self._rows("SELECT id FROM sessions WHERE id = ANY(?)", list(map(storable, session_ids)))
         return {session_id for (session_id,) in rows}
 
-    async def unfinished_sessions(self) -> Sequence[str]:
+    async def unfinished_sessions(self, now_ns: int) -> Sequence[str]:
         sql = f"""{UNFINISHED_SESSIONS} AND NOT EXISTS (
                       SELECT FROM leases l JOIN replicas r ON r.name = l.holder
                       WHERE l.sandbox = s.sandbox AND r.name <> ?
                   )"""
-        rows = await self._rows(sql, time.time_ns().to_bytes(8), self._leases.name)
+        rows = await self._rows(sql, now_ns.to_bytes(8), self._leases.name)
         return [session_id for (session_id,) in rows]
 
     async def read_content(self, session_id: str, content_id: str, offset: int, size: int) -> bytes | None:

@@ -1,6 +1,7 @@
 """Passes a session what the relay and the agent report of model calls, with their prices."""
 
 import importlib
+import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -12,6 +13,7 @@ from sandlot_server.models.relay.calls import Call, Ending, Replying, Report, To
 from sandlot_server.sandboxes.contract import Sandbox
 from sandlot_server.sessions.driver.live_session import LiveSession
 from sandlot_server.sessions.machine import inputs, model_calls, usage
+from sandlot_server.sessions.machine.state import Sent
 
 _STATUSES = {Ending.WHOLE: pb.Item.COMPLETED, Ending.ABANDONED: pb.Item.CANCELLED}
 
@@ -24,9 +26,13 @@ class ModelCalls:
         self._unlisted: set[str] = set()  # the relay's models that no price list has
         self._reported = 0  # calls, since the agent's latest total
 
-    def admit(self) -> bool:
-        self._live.submit(inputs.CallWanted())
-        return model_calls.may_call(self._live.state)
+    async def admit(self, body: bytes | bytearray) -> bool:
+        state = self._live.state
+        sent = [each for each in state.turn.steering if each.sent is not Sent.NO] if state.turn else []
+        self._live.submit(inputs.CallWanted([each.item_id for each in sent if _holds(body, each.text)]))
+        if state.agent and state.agent.draining:  # the next server makes this call
+            await anyio.sleep_forever()
+        return model_calls.may_call(state)
 
     def hear(self, report: Report) -> None:
         live = self._live
@@ -64,6 +70,10 @@ class ModelCalls:
             used.MergeFrom(pb.Usage(cost_usd=services.prices.cost(tokens, [model], calls)))
         self._reported = 0 if is_total else self._reported + 1
         self._live.submit(inputs.UsageReported(used, model, is_total))
+
+
+def _holds(body: bytes | bytearray, text: str) -> bool:
+    return any(json.dumps(text.strip(), ensure_ascii=way)[1:-1].encode() in body for way in (True, False))
 
 
 @asynccontextmanager

@@ -1,14 +1,15 @@
 """The core's side of `agents.contract.Output`. Items go straight to the log, and the rest to the machine."""
 
+import json
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import anyio
 import msgspec
 
 from sandlot import v1 as pb
-from sandlot_server.agents.contract import Json, Translator
+from sandlot_server.agents.contract import Correcting, Json, Translator
 from sandlot_server.policy.decision import must_be_audited
 from sandlot_server.policy.own_tools import is_own_tool
 from sandlot_server.sessions.driver.agent.model_calls import ModelCalls
@@ -46,6 +47,12 @@ class AgentOutput:
         self._process = process
         self._requests: dict[str, tuple[str, OpenItem | None]] = {}  # by id: the adapter's key, and the item
 
+    def close(self) -> None:
+        """Its process has ended. Requests that outlive it are answered to another."""
+        self.models_listed.set()
+        for request_id in self._requests:
+            self._live.waiters.pop(request_id, None)
+
     def send(self, message: Json) -> None:
         self._process.send(message)
 
@@ -77,7 +84,8 @@ class AgentOutput:
             item = pb.Item(tool_call=item.tool_call, status=pb.Item.CANCELLED)
         if item and entry and entry.correction:
             item = _corrected(item, *entry.correction)
-        self._items.complete(key, item, parent)
+        if closed := self._items.complete(key, item, parent):
+            live.submit(inputs.ToolEnded(closed.id))
         ended = item if item and item.HasField("tool_call") else entry and entry.item
         if (
             ended
@@ -155,6 +163,11 @@ class AgentOutput:
 
     def _resolve(self, key: str, item: OpenItem | None, request: pb.PermissionRequest) -> None:
         allowed, call = request.decision in ALLOWING, request.tool_call
+        if corrected := request.updated_input_json:
+            self._process.tell(
+                lambda translator: cast(Correcting, translator).correct(key, json.loads(corrected))
+            )
+            return
         if item and request.decision:
             item.denied = not allowed
             if allowed and request.decider == request.CALLER and is_own_tool(self._live.state.session, call):

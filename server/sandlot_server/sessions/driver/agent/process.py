@@ -19,6 +19,7 @@ from sandlot_server.errors import SandlotError, first_cause
 from sandlot_server.repository.loading import Loaded, load
 from sandlot_server.sandboxes.commands import shell_exit_code
 from sandlot_server.sandboxes.contract import Command, Home, Process, Sandbox
+from sandlot_server.sandboxes.local.process import LocalProcess
 from sandlot_server.sessions.driver.agent.launching import Prepared, prepare
 from sandlot_server.sessions.driver.agent.login import Login
 from sandlot_server.sessions.driver.agent.output import AgentOutput
@@ -53,6 +54,10 @@ class AgentProcess:
         self._outbox_filled = Wakeup()
         self._deferred: deque[Callable[[Translator], None]] = deque()
         self._translating = False
+
+    @property
+    def has_strays(self) -> bool:
+        return isinstance(self._process, LocalProcess) and self._process.has_strays()
 
     @property
     def home(self) -> Home:
@@ -144,7 +149,7 @@ class AgentProcess:
                     tasks.cancel_scope.cancel()
         except Exception as error:
             self._crashed(first_cause(error))
-        self.output.models_listed.set()
+        self.output.close()
         return inputs.AgentExited()
 
     async def _converse(self, prepared: Prepared, tasks: TaskGroup) -> None:

@@ -44,6 +44,17 @@ class Snapshots:
         paths = {file.path: chunk_ids for file, chunk_ids in self._chunks_of.items()}
         return notes.Snapshot(live.state.session.agent, live.state.note.conversation, paths)
 
+    async def latest(self) -> notes.Snapshot | None:
+        note = self._live.state.note
+        if not (note.has_mid_turn_snapshot or note.latest_snapshot):
+            return None
+        name = (
+            notes.MID_TURN_SNAPSHOT
+            if note.has_mid_turn_snapshot
+            else notes.snapshot_note(note.latest_snapshot)
+        )
+        return await load_note(self._live.services.store, self._live.id, name, notes.Snapshot)
+
     async def restore_if_missing(self, home: Files) -> None:
         """A forked or imported session has no state in its HOME yet, and any session can lose it."""
         live, store = self._live, self._live.services.store
@@ -53,10 +64,9 @@ class Snapshots:
                 with suppress(NotFound):
                     await home.delete(path, recursive=True)
             live.submit(inputs.HomeCleared())
-        if not live.state.note.latest_snapshot or await _state_files(home, live.adapter.state_paths):
+        if await _state_files(home, live.adapter.state_paths):
             return
-        name = notes.snapshot_note(live.state.note.latest_snapshot)
-        snapshot = await load_note(store, live.state.session.id, name, notes.Snapshot)
+        snapshot = await self.latest()
         if snapshot is None or snapshot.agent != live.state.session.agent:  # it is from before a swap
             return
 

@@ -126,27 +126,24 @@ async def _checked(
         return Result(f"The arguments do not meet the tool's schema: {mistake}", True)
     input_json = json.dumps(arguments, ensure_ascii=False)
     call = pb.ToolCall(name=full_name(tool.name), category=pb.ToolCall.MCP, input_json=input_json)
-    if refusal := await _refusal(live, examiner, call):
-        return Result(refusal, True)
+    answer = await _permission(live, examiner, call)
+    if answer.updated_input_json:
+        return await _checked(live, examiner, tool, run, json.loads(answer.updated_input_json))
+    if answer.decision not in ALLOWING:
+        return Result(answer.message or "The user did not allow this.", True)
     return Result(*await run(arguments))
 
 
-async def _refusal(live: LiveSession, examiner: Examiner, call: pb.ToolCall) -> str:
-    """Why the call must not run; empty if it may.
-
-    The agent's commands can reach these tools too, so an approval counts once, for the call it showed.
-    """
-    answer = examiner.verdict(call, await examiner.facts(call)).answer
-    if not answer.decision:
-        for entry in live.items.approved():
-            shown = entry.approved or pb.ToolCall()
-            if shown.name == call.name and (
-                not shown.input_json or arguments_of(shown) == arguments_of(call)
-            ):
-                entry.approved = None
-                return ""
-        answer = await _ask(live, permission_request(call)) or pb.PermissionRequest(message=_CANCELLED)
-    return "" if answer.decision in ALLOWING else answer.message or "The user did not allow this."
+async def _permission(live: LiveSession, examiner: Examiner, call: pb.ToolCall) -> pb.PermissionRequest:
+    """The agent's commands can reach these tools too, so an approval counts once, for the call it showed."""
+    if (answer := examiner.verdict(call, await examiner.facts(call)).answer).decision:
+        return answer
+    for entry in live.items.approved():
+        shown = entry.approved or pb.ToolCall()
+        if shown.name == call.name and (not shown.input_json or arguments_of(shown) == arguments_of(call)):
+            entry.approved = None
+            return pb.PermissionRequest(decision=pb.PermissionRequest.ALLOW_ONCE)
+    return await _ask(live, permission_request(call)) or pb.PermissionRequest(message=_CANCELLED)
 
 
 async def _ask_caller(live: LiveSession, tool: pb.Tool, arguments: Json) -> Result:
@@ -163,10 +160,11 @@ async def _ask(live: LiveSession, resource: Any, timeout_ns: int = 0) -> Any:
     return await live.ask(resource.id, inputs.Asked(resource, timeout_ns=timeout_ns))
 
 
-async def _delegate(live: LiveSession, arguments: Json) -> tuple[str, bool]:
+async def _delegate(live: LiveSession, arguments: Json) -> Result:
     room, ancestor, call_id = math.inf, live.parent, new_id("delegate")
     while ancestor:
         room, ancestor = min(room, delegation.room(ancestor.state)), ancestor.parent
     tasks = [Task(each["profile"], each["prompt"]) for each in arguments["tasks"]]
-    call = DelegateCall(tasks, arguments.get("parallel", False))
-    return await live.ask(call_id, inputs.Delegate(call_id, call, room)) or (_CANCELLED, True)
+    call = DelegateCall(tasks, arguments.get("parallel", False), call_id)
+    result = await live.ask(call_id, inputs.Delegate(call, room))
+    return Result(result.output, result.is_error) if result else Result(_CANCELLED, True)

@@ -2,7 +2,8 @@
 
 from msgspec.structs import replace
 
-from sandlot_server.sessions.machine import budget, effects, inputs, notes, requests
+from sandlot import v1 as pb
+from sandlot_server.sessions.machine import budget, effects, inputs, notes, requests, steering
 from sandlot_server.sessions.machine.state import COMPLETED, Phase, Turn
 from sandlot_server.sessions.machine.transition import Transition
 from sandlot_server.sessions.machine.turn import refusals
@@ -13,6 +14,8 @@ def closing(t: Transition, turn: Turn) -> None:
     if turn.delegate_calls:  # its children end first, and count
         return
     requests.cancel(t, lambda request: request.resource.turn_id == turn.id, reply=True)
+    steering.close(t, turn, pb.Item.CANCELLED, lambda _: True)
+    t.state.held = []
     t.writes.append(effects.CloseItems(turn.id, turn.outcome.stop_reason))
     if turn.prompted and turn.resource.compact:
         refusals.after_compaction(t, turn)
@@ -40,7 +43,7 @@ def saved(t: Transition, turn: Turn, saved: inputs.Saved) -> None:
     if saved.snapshot:
         snapshot = replace(saved.snapshot, conversation=note.conversation)
         t.writes.append(effects.Note(notes.snapshot_note(turn.id), notes.encode(snapshot)))
-        note.latest_snapshot, note.ahead_of_snapshot = turn.id, False
+        note.latest_snapshot, note.ahead_of_snapshot, note.has_mid_turn_snapshot = turn.id, False, False
         t.save_note()
     resource.file_changes.extend(saved.file_changes)
     if message := saved.last_message:

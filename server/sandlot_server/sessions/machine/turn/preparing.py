@@ -4,7 +4,7 @@ from sandlot import v1 as pb
 from sandlot_server.sessions.machine import agent, budget, effects, inputs, memory, notes
 from sandlot_server.sessions.machine.state import Phase, Route, Turn, failure
 from sandlot_server.sessions.machine.transition import Transition
-from sandlot_server.sessions.machine.turn import retrying
+from sandlot_server.sessions.machine.turn import pausing, retrying
 from sandlot_server.settings import choices
 
 
@@ -24,7 +24,8 @@ def preparing(t: Transition, turn: Turn) -> None:
 
 def failed(t: Transition, turn: Turn, result: inputs.Failed) -> None:
     kind = pb.TurnError.STORAGE if result.error.reason == "DISK_FULL" else pb.TurnError.START_FAILED
-    turn.close(failure(kind, result.error.message))
+    if not pausing.waits_for_workspace(t, turn, result):
+        turn.close(failure(kind, result.error.message))
 
 
 def moved(t: Transition, turn: Turn, arrival: inputs.Moved) -> None:
@@ -53,11 +54,16 @@ def prepared(t: Transition, turn: Turn, result: inputs.Prepared) -> None:
     resource = turn.resource
     if result.workspace == "gone":
         _announce_loss(t, t.state.session.cwd)
-    message = pb.UserMessage(text=result.prompt, attachments=resource.attachments, generated=resource.compact)
-    t.add_item(user_message=message)
-    turn.rewind_point = memory.restore_point(t.state)
-    way_back = [Route(pb.AgentChoice())] if t.state.session.HasField("own_choice") else []
-    turn.routes = [] if resource.compact else [*result.routes, *way_back]
+    if turn.resume_by_ns:
+        pausing.resume(t, turn)
+    if turn.rewind_point is None:
+        message = pb.UserMessage(
+            text=result.prompt, attachments=resource.attachments, generated=resource.compact
+        )
+        t.add_item(user_message=message)
+        turn.rewind_point = memory.restore_point(t.state)
+        way_back = [Route(pb.AgentChoice())] if t.state.session.HasField("own_choice") else []
+        turn.routes = [] if resource.compact else [*result.routes, *way_back]
     turn.enter(Phase.ROUTING if result.workspace == "same" else Phase.REPAIRING)
 
 
@@ -70,7 +76,8 @@ def repairing(t: Transition, turn: Turn) -> None:
 
 
 def repaired(t: Transition, turn: Turn, _: inputs.Repaired) -> None:
-    turn.outcome = None  # an agent that could not start may now be able to
+    if not turn.resume_phase:
+        turn.outcome = None  # an agent that could not start may now be able to
     turn.enter(Phase.ROUTING)
 
 
@@ -97,17 +104,21 @@ def vetted(t: Transition, turn: Turn, result: inputs.Vetted) -> None:
 
 
 def checkpointing(t: Transition, turn: Turn) -> None:
-    turn.earlier = memory.restore_point(t.state)
-    if not (t.state.agent or turn.stop or turn.outcome):
+    """A turn that resumes has its checkpoint, and only needs its workspace watched again."""
+    turn.earlier = turn.earlier or memory.restore_point(t.state)
+    needs_agent = turn.resume_phase in (None, Phase.STARTING)
+    if needs_agent and not (t.state.agent or turn.stop or turn.outcome or t.state.unloading):
         agent.start(t)  # so that it starts during the checkpoint
     t.run(turn, effects.Checkpoint())
 
 
 def checkpointed(t: Transition, turn: Turn, result: inputs.Checkpointed) -> None:
     assert turn.rewind_point
-    turn.rewind_point.checkpoint = result.checkpoint
-    t.writes.append(effects.Note(notes.before_note(turn.id), notes.encode(turn.rewind_point)))
-    turn.enter(Phase.STARTING)
+    if turn.resume_phase is None:
+        turn.rewind_point.checkpoint = result.checkpoint
+        t.writes.append(effects.Note(notes.before_note(turn.id), notes.encode(turn.rewind_point)))
+    turn.enter(turn.resume_phase or Phase.STARTING)
+    turn.resume_phase = None
 
 
 def starting(t: Transition, turn: Turn) -> None:

@@ -5,9 +5,18 @@ import operator
 from functools import partial
 
 from sandlot import v1 as pb
-from sandlot_server.errors import FailedPrecondition
-from sandlot_server.sessions.machine import agent, budget, effects, inputs, model_calls, prompts, requests
-from sandlot_server.sessions.machine.state import COMPLETED, ModelCalls, Phase, Turn
+from sandlot_server.sessions.machine import (
+    agent,
+    budget,
+    delegation,
+    effects,
+    inputs,
+    model_calls,
+    prompts,
+    requests,
+    steering,
+)
+from sandlot_server.sessions.machine.state import COMPLETED, ModelCalls, Phase, Sent, Turn
 from sandlot_server.sessions.machine.transition import Transition
 from sandlot_server.sessions.machine.turn import refusals, retrying, reviewing
 
@@ -25,7 +34,7 @@ def outdated(t: Transition, turn: Turn, _: inputs.Outdated) -> None:
 
 def gathered(t: Transition, turn: Turn, parts: inputs.Gathered) -> None:
     state, process = t.state, t.state.agent
-    if turn.stop or process is None or process.stopping:
+    if turn.stop or state.unloading or process is None or process.stopping:
         turn.enter(Phase.STARTING)
         return
     text = _compose(t, turn, parts)
@@ -33,23 +42,11 @@ def gathered(t: Transition, turn: Turn, parts: inputs.Gathered) -> None:
     t.save_note()
     process.prompted_in = process.checked_in = turn.id
     process.heard, state.calls = t.now.monotonic, ModelCalls(open=state.calls.open)
-    turn.prompted = True
+    turn.prompted, turn.interrupted, turn.has_news, turn.memory_saved = True, False, False, False
+    turn.park_time = t.now.monotonic + t.limits.park_seconds
+    steering.take_back(turn)
     turn.enter(Phase.WORKING)
     t.effects.append(effects.SendPrompt(text, parts.images))
-
-
-def steer(t: Transition, command: inputs.Steer) -> None:
-    turn = t.state.turn
-    if turn is None or turn.id != command.turn_id or turn.stop or turn.is_ending:
-        raise FailedPrecondition(
-            "TURN_NOT_RUNNING", "Only a running turn can be steered. Use CreateTurn instead."
-        )
-    if turn.resource.compact:
-        raise FailedPrecondition(
-            "TURN_NOT_RUNNING", "A compaction cannot be steered. Use CreateTurn instead."
-        )
-    turn.steering.append(command.text)
-    t.add_item(id=command.item_id, user_message=pb.UserMessage(text=command.text))
 
 
 def working(t: Transition, turn: Turn) -> None:
@@ -61,9 +58,8 @@ def working(t: Transition, turn: Turn) -> None:
         turn.enter(Phase.INTERRUPTING, t.now.monotonic + t.limits.cancel_seconds)
     elif turn.stop:
         agent.stop(t)
-    elif turn.steering and t.abilities.steers:
-        t.effects += map(effects.SendSteering, turn.steering)
-        turn.steering, t.must_store = [], True
+    elif t.abilities.steers and not t.state.unloading:
+        steering.send(t, turn)
 
 
 def interrupting(t: Transition, turn: Turn) -> None:
@@ -79,14 +75,19 @@ def finished(t: Transition, said: inputs.Finished) -> None:
     if turn is None or not turn.is_prompting:
         return
     turn.outcome, t.must_store = model_calls.true_outcome(t, said.outcome), True
-    turn.deadline = t.now.monotonic + _HANG_UP_SECONDS
+    turn.deadline, turn.cuts, turn.repeated_calls, state.held = t.now.monotonic + _HANG_UP_SECONDS, 0, 0, []
+    if turn.outcome == COMPLETED and not turn.stop:
+        steering.close(t, turn, pb.Item.COMPLETED, lambda each: each.sent is not Sent.NO)
+    if process := state.agent:
+        process.background |= {item for item in process.tools if item in said.going_on}
+        process.tools, process.draining = {}, False
     reported = meter.turn.HasField("input_tokens") or meter.turn.HasField("cost_usd")
     if turn.outcome == COMPLETED and not (reported or state.session.endpoint):
         meter.unreported_by = f"the agent {state.session.agent}"
     budget.check(t)
     # At once, since the very next message may be the agent's own work outside the turn.
     for request in [each for each in state.requests.values() if each.resource.turn_id == turn.id]:
-        if getattr(request.resource, "item_id", "") not in said.going_on:
+        if request.item_id not in said.going_on:
             requests.cancel(t, partial(operator.is_, request), reply=True)
         elif not request.logged:
             request.resource.turn_id = ""
@@ -114,6 +115,17 @@ def _leave(t: Transition, turn: Turn) -> None:
     turn.enter(Phase.ANSWERED)
 
 
+def _task(t: Transition, turn: Turn, parts: inputs.Gathered) -> str:
+    if not turn.interrupted:
+        return retrying.prompt_again(t, turn, parts) if turn.prompted else parts.task
+    still_open = [each.description for each in t.state.requests.values() if each.from_agent]
+    still_open += map(delegation.describe, turn.delegate_calls.values())
+    waiting = [*(held.statement for held in t.state.held), *map(prompts.unanswered, still_open)]
+    text = prompts.resumption(parts.task, parts.record[1:], turn.follow_up, waiting)
+    t.add_item(user_message=pb.UserMessage(text=text, generated=True))
+    return text
+
+
 def _compose(t: Transition, turn: Turn, parts: inputs.Gathered) -> str:
     resource, conversation = turn.resource, t.state.note.conversation
     blocks = [parts.history]
@@ -126,7 +138,7 @@ def _compose(t: Transition, turn: Turn, parts: inputs.Gathered) -> str:
             t.notice(pb.Notice.INFO, f"The agent is shown these examples: {', '.join(parts.examples)}.")
         blocks += [
             prompts.examples(list(parts.examples.values())),
-            retrying.prompt_again(t, turn, parts) if turn.prompted else parts.task,
+            _task(t, turn, parts),
             prompts.attached_files(parts.files),
             prompts.COMPACT if resource.compact else "",
             prompts.PLAN_MODE if reviewing.emulates_plan_mode(t, turn) else "",

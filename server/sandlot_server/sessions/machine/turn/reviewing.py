@@ -1,9 +1,10 @@
 """What follows an agent's answer within a turn: a plan's review, a correction, a check, or steering."""
 
 from sandlot import v1 as pb
-from sandlot_server.sessions.machine import effects, inputs, prompts, requests
-from sandlot_server.sessions.machine.state import COMPLETED, Outcome, Phase, Request, Turn, failure
+from sandlot_server.sessions.machine import effects, inputs, prompts, requests, steering
+from sandlot_server.sessions.machine.state import COMPLETED, Outcome, Phase, Request, Sent, Turn, failure
 from sandlot_server.sessions.machine.transition import Transition
+from sandlot_server.sessions.machine.turn import pausing
 
 
 def emulates_plan_mode(t: Transition, turn: Turn) -> bool:
@@ -11,7 +12,7 @@ def emulates_plan_mode(t: Transition, turn: Turn) -> bool:
 
 
 def reviewing(t: Transition, turn: Turn) -> None:
-    if turn.steering:
+    if turn.unsent_steering:
         _go_on(t, turn, COMPLETED)
     elif turn.resource.compact or emulates_plan_mode(t, turn):
         t.run(turn, effects.ReadAnswer(""))
@@ -49,7 +50,7 @@ def planning(t: Transition, turn: Turn) -> None:
 
 def checking(t: Transition, turn: Turn) -> None:
     is_a_plan = t.state.session.mode == pb.Session.PLAN  # nothing has been carried out yet
-    if turn.resource.HasField("check") and not (is_a_plan or turn.steering or turn.stop):
+    if turn.resource.HasField("check") and not (is_a_plan or turn.unsent_steering or turn.stop):
         turn.checks, t.must_store = turn.checks + 1, True
         t.run(turn, effects.RunCheck())
     else:
@@ -58,16 +59,20 @@ def checking(t: Transition, turn: Turn) -> None:
 
 def checked(t: Transition, turn: Turn, checked: inputs.Checked) -> None:
     result, check = checked.result, turn.resource.check
+    if result is None and not (checked.error or turn.stop):
+        pausing.check_was_cut(t, turn)
+        return
     if result is None:
         _go_on(t, turn, failure(pb.TurnError.CHECK_FAILED, f"The check could not be run. {checked.error}"))
         return
-    turn.check_result = result
+    turn.check_result, turn.cuts = result, 0
+    turn.failed_checks += not result.passed
     verdict = "passed" if result.passed else f"failed with exit code {result.exit_code}"
     verdict = "passed its timeout, and was killed" if result.timed_out else verdict
     t.notice(pb.Notice.CHECK, f"The check {verdict}.", attempt=turn.checks, check_result=result)
     if result.passed:
         _go_on(t, turn, COMPLETED)
-    elif turn.checks > check.max_retries:
+    elif turn.failed_checks > check.max_retries:
         last_words = "".join(f": {line[:300]}" for line in result.output.strip().splitlines()[-1:])
         _go_on(t, turn, failure(pb.TurnError.CHECK_FAILED, f"The check {verdict}{last_words or '.'}"))
     else:
@@ -82,8 +87,8 @@ def _go_on(t: Transition, turn: Turn, next_step: str | Outcome) -> None:
         return
     if isinstance(next_step, str):
         t.add_item(user_message=pb.UserMessage(text=next_step, generated=True))
-    elif turn.steering:
-        next_step, turn.steering = "\n\n".join(turn.steering), []
+    elif turn.unsent_steering:
+        next_step = "\n\n".join(steering.take(turn, Sent.AS_FOLLOW_UP))
     else:
         turn.close(next_step)
         return
