@@ -7,9 +7,10 @@ NODE_BIN := clients/node_modules/.bin
 NODE_READY := clients/node_modules/.ready
 TS_STUBS := clients/typescript/src/gen
 INSPECTOR := server/sandlot_server/gateway/ui
+FAST_TESTS := tests/sessions/machine tests/policy tests/agents/test_fuzz.py
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup demo bench test test-system test-agentos soak lint lint-web generate generate-go generate-web check-generated audit lock clean
+.PHONY: setup demo bench test test-fast test-system test-agentos soak lint lint-web generate generate-go generate-web check-generated audit lock clean
 
 setup: $(READY)
 
@@ -29,7 +30,10 @@ $(NODE_READY): clients/package-lock.json
 demo: $(BIN)/sandlot ## A real agent on the scripted model, with no key; AGENT=codex picks another
 	@examples/demo.sh $(AGENT)
 
-test: $(READY) $(NODE_READY) ## In under ten minutes, with no root: real agents and real Envoy included
+test-fast: $(READY) ## In under 30 seconds: what needs no agent
+	$(BIN)/pytest $(FAST_TESTS)
+
+test: $(READY) $(NODE_READY) ## In under five minutes, with no root: real agents and real Envoy included
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 test-system: $(READY) $(NODE_READY) ## What needs the system's programs, naming any that is missing, and the slow tests
@@ -43,8 +47,9 @@ test-agentos: $(READY) ## The real agentOS, which it installs beside the agents 
 bench: $(READY) ## Against sandbox-agent; ROWS="burst latency" picks some
 	GRPC_VERBOSITY=ERROR $(BIN)/python -m tests.bench $(ROWS)
 
-soak: $(READY) ## 100 rounds of kill -9 under load; ROUNDS= and SEED= change it
+soak: $(READY) ## 100 rounds of kill -9 under load, and 100,000 simulated crashes; ROUNDS= and SEED= change it
 	$(BIN)/python -m tests.faults.soak $(or $(ROUNDS),100) $(or $(SEED),1)
+	$(BIN)/python -m tests.sessions.machine.chaos 100000 $(or $(SEED),1)
 
 lint: $(READY) check-generated lint-web
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ from tests.bench.checkpoint import checkpoint
 from tests.bench.first_answer import first_answer
 from tests.bench.fork import fork
 from tests.bench.history import history
+from tests.bench.parked import parked
 from tests.bench.postgres import postgres
 from tests.bench.relay import relay
 from tests.bench.start_up import start_up
@@ -18,7 +19,7 @@ ROWS = {
     row.__name__: row
     for row in (
         *(throughput.burst, throughput.fan_out, throughput.many_sessions, throughput.latency),
-        *(first_answer, relay, start_up, history, checkpoint, fork, postgres),
+        *(first_answer, relay, start_up, history, parked, checkpoint, fork, postgres),
     )
 }
 

@@ -167,7 +167,8 @@ const (
 	TurnError_AGENT_EXITED TurnError_Kind = 5
 	// The agent was silent for longer than the server's stall limit.
 	TurnError_STALLED TurnError_Kind = 6
-	// The server stopped while the turn ran.
+	// The server stopped, and the turn could not go on: its agent cannot resume, it was cut off three times
+	// with no progress, or no server came in time.
 	TurnError_SERVER_RESTART TurnError_Kind = 7
 	// The agent could not be installed or started.
 	TurnError_START_FAILED TurnError_Kind = 8

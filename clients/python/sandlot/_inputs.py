@@ -68,8 +68,8 @@ def sandbox(given: pb.Sandbox | Fields | str | None) -> pb.Sandbox | None:
     return _fields.message(pb.Sandbox, given) if isinstance(given, Mapping) else given
 
 
-def schema_json(schema: Fields | str | None) -> str | None:
-    return schema if schema is None or isinstance(schema, str) else json.dumps(schema)
+def as_json(value: Fields | str | None) -> str | None:
+    return value if value is None or isinstance(value, str) else json.dumps(value)
 
 
 def attachments(sources: Iterable[Attachable], max_bytes: int) -> list[pb.Attachment]:

@@ -42,9 +42,6 @@ def typed(failure: grpc.RpcError | Silence, address: str) -> SandlotError:
 class Backoff:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self.reset()
-
-    def reset(self) -> None:
         self._deadline: float | None = None
         self._pause = _FIRST_PAUSE
         self.retried = False

@@ -15,12 +15,14 @@ import { fieldPaths } from "./inputs.js";
 import { Backoff, typed } from "./retry.js";
 
 const ATTEMPT_MS = 120_000;
+const RETRY_MS = 30_000;
+const WATCHING_RETRY_MS = 3_600_000; // as long as a turn waits for a server, by default
 export const SILENCE_MS = 45_000; // three of the server's heartbeats
 
 export interface ConnectOptions {
   address?: string;
   token?: string;
-  /** How long a call is retried while the server is out of reach: 30 seconds unless set. */
+  /** How long a call is retried while the server is out of reach: 30 seconds, or an hour during a watch. */
   retryForMs?: number;
   /** A watch that hears nothing for this long, not even a heartbeat, connects anew: 45 seconds unless set. */
   silenceMs?: number;
@@ -80,20 +82,25 @@ export class Calls {
   /** The generated stubs, with the token. */
   readonly agents: Stub<typeof pb.AgentService>;
   readonly sandboxes: Stub<typeof pb.SandboxService>;
-  readonly #retryForMs: number;
+  readonly #retryForMs: number | undefined;
   readonly #address: string;
   readonly #silenceMs: number;
   readonly #open = new Set<AbortController>();
   readonly #disconnect: (() => void) | undefined;
+  readonly #watches = new Set<AbortController>(); // that have reached the server
   #closed: SandlotError | undefined;
 
   constructor(transport: Transport, address: string, options: ConnectOptions, disconnect?: () => void) {
     this.agents = createClient(pb.AgentService, checking(transport));
     this.sandboxes = createClient(pb.SandboxService, checking(transport));
     this.#address = address;
-    this.#retryForMs = options.retryForMs ?? 30_000;
+    this.#retryForMs = options.retryForMs;
     this.#silenceMs = options.silenceMs ?? SILENCE_MS;
     this.#disconnect = disconnect;
+  }
+
+  get #patienceMs(): number {
+    return this.#retryForMs ?? (this.#watches.size ? WATCHING_RETRY_MS : RETRY_MS);
   }
 
   close(): void {
@@ -107,7 +114,7 @@ export class Calls {
     attempt: (signal: AbortSignal) => Promise<Reply>,
     options: Abortable = {},
   ): Promise<Reply> {
-    const backoff = new Backoff(this.#retryForMs);
+    const backoff = new Backoff(this.#patienceMs);
     const call = this.#begin(options.signal);
     try {
       while (true) {
@@ -154,7 +161,7 @@ export class Calls {
     { signal, onConnection, heartbeats }: Watching & { heartbeats?: boolean } = {},
   ): AsyncGenerator<Reply> {
     const call = this.#begin(signal);
-    let backoff = new Backoff(this.#retryForMs);
+    let backoff = new Backoff(this.#patienceMs);
     try {
       while (true) {
         call.signal.throwIfAborted();
@@ -163,7 +170,8 @@ export class Calls {
           for await (const reply of this.#stream(method, request, call.signal, heartbeats)) {
             if (!up) {
               up = true;
-              backoff = new Backoff(this.#retryForMs);
+              if (heartbeats) this.#watches.add(call);
+              backoff = new Backoff(this.#patienceMs);
               onConnection?.(undefined);
             }
             yield reply;
@@ -233,6 +241,7 @@ export class Calls {
     const end = () => {
       signal?.removeEventListener("abort", follow);
       this.#open.delete(call);
+      this.#watches.delete(call);
     };
     return Object.assign(call, { end });
   }

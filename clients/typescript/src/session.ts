@@ -26,6 +26,11 @@ export function sessionFields({ tools, ...fields }: Settings): Fields<typeof pb.
   return { ...fields, tools: tools?.map((tool) => tool.declaration) };
 }
 
+interface Deciding extends Abortable {
+  /** For whom you answer. It is logged beside your own name. */
+  onBehalfOf?: string;
+}
+
 /** A handle on a session that the server holds. `info` is the session as this handle last heard of it. */
 export class Session {
   readonly id: string;
@@ -83,15 +88,19 @@ export class Session {
     return this.#calls.unary(this.#stub.cancelTurn, { sessionId: this.id, turnId }, options);
   }
 
-  approve(id: string, options: Abortable & { forSession?: boolean } = {}): Promise<pb.PermissionRequest> {
-    checkOptions(options, "forSession", "signal");
+  /** With `updatedInput`, the call runs with that input in place of its own. */
+  approve(
+    id: string,
+    options: Deciding & { forSession?: boolean; updatedInput?: object } = {},
+  ): Promise<pb.PermissionRequest> {
+    checkOptions(options, "forSession", "updatedInput", "onBehalfOf", "signal");
     const { forSession, ...rest } = options;
     return this.resolve(id, forSession ? Decision.ALLOW_FOR_SESSION : Decision.ALLOW_ONCE, rest);
   }
 
   /** The model is told `message`. With `cancel`, the turn ends too. */
-  deny(id: string, options: Abortable & { message?: string; cancel?: boolean } = {}) {
-    checkOptions(options, "message", "cancel", "signal");
+  deny(id: string, options: Deciding & { message?: string; cancel?: boolean } = {}) {
+    checkOptions(options, "message", "cancel", "onBehalfOf", "signal");
     const { cancel, ...rest } = options;
     return this.resolve(id, cancel ? Decision.DENY_AND_CANCEL : Decision.DENY, rest);
   }
@@ -99,10 +108,12 @@ export class Session {
   resolve(
     id: string,
     decision: pb.PermissionRequest_Decision,
-    options: Abortable & { message?: string } = {},
+    options: Deciding & { message?: string; updatedInput?: object } = {},
   ): Promise<pb.PermissionRequest> {
-    checkOptions(options, "message", "signal");
-    const request = { sessionId: this.id, id, decision, message: options.message };
+    checkOptions(options, "message", "updatedInput", "onBehalfOf", "signal");
+    const { message, updatedInput, onBehalfOf } = options;
+    const updatedInputJson = updatedInput && JSON.stringify(updatedInput);
+    const request = { sessionId: this.id, id, decision, message, updatedInputJson, onBehalfOf };
     return this.#calls.unary(this.#stub.resolvePermissionRequest, request, options);
   }
 

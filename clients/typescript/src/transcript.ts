@@ -52,7 +52,7 @@ export class Transcript {
     const { payload } = event;
     switch (payload.case) {
       case "sessionUpdated":
-        this.session = payload.value;
+        this.session = { ...payload.value, ...unchanged(this.session, event.truncated) };
         break;
       case "turnQueued":
       case "turnStarted":
@@ -122,6 +122,13 @@ export class Transcript {
     if (pending) this.pending.set(key, entry);
     else this.pending.delete(key);
   }
+}
+
+/** A change of state leaves out the large settings. */
+function unchanged(session: pb.Session | undefined, cuts: pb.Truncation[]): Partial<pb.Session> {
+  const fields = pb.SessionSchema.fields.filter(({ name }) => cuts.some((cut) => cut.field === name));
+  const names = new Set(fields.map((field) => field.localName));
+  return Object.fromEntries(Object.entries(session ?? {}).filter(([name]) => names.has(name)));
 }
 
 function extended(item: pb.Item, more: string): pb.Item {

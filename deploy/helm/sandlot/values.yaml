@@ -8,7 +8,7 @@ secretName: ""
 
 replicas: 2
 maxUnavailable: 1  # during a voluntary disruption, such as a node's drain
-leaseSeconds: 20
+leaseSeconds: 6
 drainSeconds: 300
 
 sandboxes:

@@ -159,7 +159,7 @@ def run(
                     param_hint="--tools",
                 )
             if not embedded:
-                client.retry_for = options.RESTART_SECONDS
+                client.retry_for = None
             try:
                 started = await session.run(**turn)  # type: ignore[arg-type]
             except sandlot.SandlotError as error:

@@ -11,7 +11,10 @@ from sandlot import v1 as pb
 from tests.support.driver import ALLOW_ALL, select
 from tests.support.server import Server, until
 
-AGENTS = ["claude", "codex", "opencode", "pi", "gemini", "builtin"]
+AGENTS = [
+    "claude",
+    *(pytest.param(it, marks=pytest.mark.slow) for it in ("codex", "opencode", "pi", "gemini", "builtin")),
+]
 
 
 def is_pause(notice):

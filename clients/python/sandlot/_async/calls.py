@@ -14,6 +14,8 @@ from sandlot.v1.agent_service_pb2_grpc import AgentServiceStub
 from sandlot.v1.sandbox_service_pb2_grpc import SandboxServiceStub
 
 ATTEMPT_SECONDS = 120
+RETRY_SECONDS = 30
+WATCHING_RETRY_SECONDS = 3600  # as long as a turn waits for a server, by default
 
 
 class _PageRequest(Protocol):
@@ -31,13 +33,16 @@ Page = TypeVar("Page", bound=_Page)
 
 
 class Calls:
-    def __init__(self, target: Target, retry_for: float, silence: float, max_request_bytes: int) -> None:
+    def __init__(
+        self, target: Target, retry_for: float | None, silence: float, max_request_bytes: int
+    ) -> None:
         self.target = target
         self.retry_for = retry_for
         self.silence = silence
         self.max_request_bytes = max_request_bytes
         self.metadata = (("authorization", f"Bearer {target.token}"),) if target.token else ()
         self._closed = False
+        self._watches = 0  # that have reached the server
 
         options: list[tuple[str, Any]] = [
             ("grpc.max_send_message_length", max_request_bytes),
@@ -60,13 +65,19 @@ class Calls:
         self.agents = AgentServiceStub(self.channel)
         self.sandboxes = SandboxServiceStub(self.channel)
 
+    @property
+    def patience(self) -> float:
+        if self.retry_for is not None:
+            return self.retry_for
+        return WATCHING_RETRY_SECONDS if self._watches else RETRY_SECONDS
+
     async def close(self) -> None:
         self._closed = True
         await self.channel.close()
 
     async def retrying(self, attempt: Callable[[], Awaitable[T]], backoff: Backoff | None = None) -> T:
         """Repeats `attempt`, which must be safe to repeat, while the server is out of reach."""
-        backoff = backoff or Backoff(self.retry_for)
+        backoff = backoff or Backoff(self.patience)
         while True:
             self._check_open()
             try:
@@ -92,7 +103,7 @@ class Calls:
         return await self.unary(method, request, timeout=None, backoff=Backoff(0))
 
     async def delete(self, method: "runtime.Unary[Request, T]", request: Request) -> None:
-        backoff = Backoff(self.retry_for)
+        backoff = Backoff(self.patience)
         try:
             await self.unary(method, request, backoff=backoff)
         except NotFound:
@@ -130,16 +141,21 @@ class Calls:
         self, method: "runtime.Streaming[Request, T]", request: Request, *, heartbeats: bool = False
     ) -> AsyncGenerator[T, None]:
         """A stream that is opened again if it breaks. The caller keeps the cursor in `request` up to date."""
-        backoff = Backoff(self.retry_for)
-        while True:
-            try:
-                async with aclosing(self.stream(method, request, heartbeats=heartbeats)) as responses:
-                    async for response in responses:
-                        backoff.reset()
-                        yield response
-                return
-            except SandlotError as error:
-                await runtime.sleep(backoff.pause_after(error))
+        backoff, is_watching = Backoff(self.patience), False
+        try:
+            while True:
+                try:
+                    async with aclosing(self.stream(method, request, heartbeats=heartbeats)) as responses:
+                        async for response in responses:
+                            if heartbeats and not is_watching:
+                                is_watching, self._watches = True, self._watches + 1
+                            backoff = Backoff(self.patience)
+                            yield response
+                    return
+                except SandlotError as error:
+                    await runtime.sleep(backoff.pause_after(error))
+        finally:
+            self._watches -= is_watching
 
     async def download(
         self,

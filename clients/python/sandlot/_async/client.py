@@ -18,7 +18,6 @@ from sandlot._errors import AlreadyExists
 from sandlot._target import StrPath, Target, Tls
 from sandlot._tunnel import Starter, Tunnel, through_command
 
-RETRY_SECONDS = 30.0
 SILENCE_SECONDS = 45.0  # three of the server's heartbeats
 MAX_REQUEST_BYTES = 32 << 20
 
@@ -28,15 +27,15 @@ def connect(
     *,
     token: str | None = None,
     tls: Tls | None = None,
-    retry_for: float = RETRY_SECONDS,
+    retry_for: float | None = None,
     silence: float = SILENCE_SECONDS,
     max_request_bytes: int = MAX_REQUEST_BYTES,
 ) -> "Client":
     """A client of the server at `address`, else at SANDLOT_ADDRESS, else on this machine.
 
     The token is `token`, else SANDLOT_TOKEN, else, for an address on this machine only, the local server's.
-    Calls are retried while the server is out of reach, for `retry_for` seconds. A watch that hears nothing
-    for `silence` seconds connects anew.
+    Calls are retried while the server is out of reach, for `retry_for` seconds: by default 30, or an hour
+    while the client watches a session. A watch that hears nothing for `silence` seconds connects anew.
     """
     return Client(Calls(Target.find(address, token, tls), retry_for, silence, max_request_bytes))
 
@@ -61,7 +60,7 @@ async def embedded(
 
 @asynccontextmanager
 async def inside(
-    via: Sequence[str] | Starter, *, program: str = "sandlot", retry_for: float = RETRY_SECONDS
+    via: Sequence[str] | Starter, *, program: str = "sandlot", retry_for: float | None = None
 ) -> AsyncIterator["Client"]:
     """A client of the server inside a sandbox, which is started if need be, and runs on after the block.
 
@@ -104,10 +103,10 @@ class Client:
     @property
     def retry_for(self) -> float:
         """As in `connect`. Raise it to fail fast on a wrong address, and still sit out a restart."""
-        return self._calls.retry_for
+        return self._calls.patience
 
     @retry_for.setter
-    def retry_for(self, seconds: float) -> None:
+    def retry_for(self, seconds: float | None) -> None:
         self._calls.retry_for = seconds
 
     async def agents(self) -> AsyncIterator[pb.Agent]:

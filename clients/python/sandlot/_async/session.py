@@ -68,7 +68,7 @@ class Session:
             "prompt": prompt,
             "fail_if_busy": fail_if_busy,
             "allow_empty_workspace": allow_empty_workspace,
-            "output_schema_json": _inputs.schema_json(output_schema),
+            "output_schema_json": _inputs.as_json(output_schema),
             "max_output_retries": max_output_retries,
             "budget": budget,
             "variables": variables,
@@ -121,20 +121,44 @@ class Session:
         request = pb.MarkTurnRequest(session_id=self.id, turn_id=turn_id, remove=remove)
         await self._calls.unary(self._stub.MarkTurn, request)
 
-    async def approve(self, request_id: str, *, for_session: bool = False) -> pb.PermissionRequest:
+    async def approve(
+        self,
+        request_id: str,
+        *,
+        for_session: bool = False,
+        updated_input: _inputs.Fields | str | None = None,
+        on_behalf_of: str = "",
+    ) -> pb.PermissionRequest:
+        """With `updated_input`, a mapping or JSON, the call runs with that input in place of its own."""
         kind = pb.PermissionRequest
-        return await self.resolve(request_id, kind.ALLOW_FOR_SESSION if for_session else kind.ALLOW_ONCE)
+        decision = kind.ALLOW_FOR_SESSION if for_session else kind.ALLOW_ONCE
+        return await self.resolve(
+            request_id, decision, updated_input=updated_input, on_behalf_of=on_behalf_of
+        )
 
-    async def deny(self, request_id: str, message: str = "", *, cancel: bool = False) -> pb.PermissionRequest:
+    async def deny(
+        self, request_id: str, message: str = "", *, cancel: bool = False, on_behalf_of: str = ""
+    ) -> pb.PermissionRequest:
         """The model is told `message`. With `cancel`, the turn ends too."""
-        kind = pb.PermissionRequest
-        return await self.resolve(request_id, kind.DENY_AND_CANCEL if cancel else kind.DENY, message)
+        decision = pb.PermissionRequest.DENY_AND_CANCEL if cancel else pb.PermissionRequest.DENY
+        return await self.resolve(request_id, decision, message, on_behalf_of=on_behalf_of)
 
     async def resolve(
-        self, request_id: str, decision: pb.PermissionRequest.Decision.ValueType, message: str = ""
+        self,
+        request_id: str,
+        decision: pb.PermissionRequest.Decision.ValueType,
+        message: str = "",
+        *,
+        updated_input: _inputs.Fields | str | None = None,
+        on_behalf_of: str = "",
     ) -> pb.PermissionRequest:
         request = pb.ResolvePermissionRequestRequest(
-            session_id=self.id, id=request_id, decision=decision, message=message
+            session_id=self.id,
+            id=request_id,
+            decision=decision,
+            message=message,
+            updated_input_json=_inputs.as_json(updated_input),
+            on_behalf_of=on_behalf_of,
         )
         return await self._calls.unary(self._stub.ResolvePermissionRequest, request)
 

@@ -15,6 +15,8 @@ from sandlot.v1.agent_service_pb2_grpc import AgentServiceStub
 from sandlot.v1.sandbox_service_pb2_grpc import SandboxServiceStub
 
 ATTEMPT_SECONDS = 120
+RETRY_SECONDS = 30
+WATCHING_RETRY_SECONDS = 3600  # as long as a turn waits for a server, by default
 
 
 class _PageRequest(Protocol):
@@ -32,13 +34,16 @@ Page = TypeVar("Page", bound=_Page)
 
 
 class Calls:
-    def __init__(self, target: Target, retry_for: float, silence: float, max_request_bytes: int) -> None:
+    def __init__(
+        self, target: Target, retry_for: float | None, silence: float, max_request_bytes: int
+    ) -> None:
         self.target = target
         self.retry_for = retry_for
         self.silence = silence
         self.max_request_bytes = max_request_bytes
         self.metadata = (("authorization", f"Bearer {target.token}"),) if target.token else ()
         self._closed = False
+        self._watches = 0  # that have reached the server
 
         options: list[tuple[str, Any]] = [
             ("grpc.max_send_message_length", max_request_bytes),
@@ -61,13 +66,19 @@ class Calls:
         self.agents = AgentServiceStub(self.channel)
         self.sandboxes = SandboxServiceStub(self.channel)
 
+    @property
+    def patience(self) -> float:
+        if self.retry_for is not None:
+            return self.retry_for
+        return WATCHING_RETRY_SECONDS if self._watches else RETRY_SECONDS
+
     def close(self) -> None:
         self._closed = True
         self.channel.close()
 
     def retrying(self, attempt: Callable[[], T], backoff: Backoff | None = None) -> T:
         """Repeats `attempt`, which must be safe to repeat, while the server is out of reach."""
-        backoff = backoff or Backoff(self.retry_for)
+        backoff = backoff or Backoff(self.patience)
         while True:
             self._check_open()
             try:
@@ -93,7 +104,7 @@ class Calls:
         return self.unary(method, request, timeout=None, backoff=Backoff(0))
 
     def delete(self, method: "runtime.Unary[Request, T]", request: Request) -> None:
-        backoff = Backoff(self.retry_for)
+        backoff = Backoff(self.patience)
         try:
             self.unary(method, request, backoff=backoff)
         except NotFound:
@@ -131,16 +142,21 @@ class Calls:
         self, method: "runtime.Streaming[Request, T]", request: Request, *, heartbeats: bool = False
     ) -> Generator[T, None, None]:
         """A stream that is opened again if it breaks. The caller keeps the cursor in `request` up to date."""
-        backoff = Backoff(self.retry_for)
-        while True:
-            try:
-                with closing(self.stream(method, request, heartbeats=heartbeats)) as responses:
-                    for response in responses:
-                        backoff.reset()
-                        yield response
-                return
-            except SandlotError as error:
-                runtime.sleep(backoff.pause_after(error))
+        backoff, is_watching = Backoff(self.patience), False
+        try:
+            while True:
+                try:
+                    with closing(self.stream(method, request, heartbeats=heartbeats)) as responses:
+                        for response in responses:
+                            if heartbeats and not is_watching:
+                                is_watching, self._watches = True, self._watches + 1
+                            backoff = Backoff(self.patience)
+                            yield response
+                    return
+                except SandlotError as error:
+                    runtime.sleep(backoff.pause_after(error))
+        finally:
+            self._watches -= is_watching
 
     def download(
         self,

@@ -82,7 +82,9 @@ class Event(_message.Message):
 
     @_builtins.property
     def session_updated(self) -> _session_pb2.Session:
-        """The session was created, or its state or settings changed."""
+        """The session was created, or its state or settings changed. If only its state did, settings of more
+        than 2 KiB are left out, and listed in `truncated`.
+        """
 
     @_builtins.property
     def turn_queued(self) -> _turn_pb2.Turn:

@@ -286,7 +286,9 @@ class TurnError(_message.Message):
         STALLED: TurnError._Kind.ValueType  # 6
         """The agent was silent for longer than the server's stall limit."""
         SERVER_RESTART: TurnError._Kind.ValueType  # 7
-        """The server stopped while the turn ran."""
+        """The server stopped, and the turn could not go on: its agent cannot resume, it was cut off three times
+        with no progress, or no server came in time.
+        """
         START_FAILED: TurnError._Kind.ValueType  # 8
         """The agent could not be installed or started."""
         AGENT_ERROR: TurnError._Kind.ValueType  # 9
@@ -318,7 +320,9 @@ class TurnError(_message.Message):
     STALLED: TurnError.Kind.ValueType  # 6
     """The agent was silent for longer than the server's stall limit."""
     SERVER_RESTART: TurnError.Kind.ValueType  # 7
-    """The server stopped while the turn ran."""
+    """The server stopped, and the turn could not go on: its agent cannot resume, it was cut off three times
+    with no progress, or no server came in time.
+    """
     START_FAILED: TurnError.Kind.ValueType  # 8
     """The agent could not be installed or started."""
     AGENT_ERROR: TurnError.Kind.ValueType  # 9

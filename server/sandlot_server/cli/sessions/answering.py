@@ -14,6 +14,7 @@ from sandlot_server.cli.text import one_line
 RequestId = Annotated[
     str | None, Argument(metavar="REQUEST", callback=not_empty, help="If missing, the only one pending.")
 ]
+OnBehalfOf = Annotated[str, Option("--on-behalf-of", metavar="NAME", help="For whom you answer.")]
 
 
 def approve(
@@ -23,11 +24,20 @@ def approve(
     for_session: Annotated[
         bool, Option("--for-session", help="Allow the same for the rest of the session.")
     ] = False,
+    updated_input: Annotated[
+        str | None, Option("--input", metavar="JSON", help="Run the call with this input instead.")
+    ] = None,
+    on_behalf_of: OnBehalfOf = "",
     server: Server,
 ) -> None:
     """Allow what the agent asks to do."""
     with opened(server, session_id) as session:
-        request = session.approve(request_id or _pending_request(session), for_session=for_session)
+        request = session.approve(
+            request_id or _pending_request(session),
+            for_session=for_session,
+            updated_input=updated_input,
+            on_behalf_of=on_behalf_of,
+        )
     print(f"Allowed: {one_line(request.title)}")
 
 
@@ -39,11 +49,14 @@ def deny(
         str, Option("--message", "-m", metavar="TEXT", help="The reason, for the model.")
     ] = "",
     cancel: Annotated[bool, Option("--cancel", help="Cancel the turn too.")] = False,
+    on_behalf_of: OnBehalfOf = "",
     server: Server,
 ) -> None:
     """Refuse what the agent asks to do."""
     with opened(server, session_id) as session:
-        request = session.deny(request_id or _pending_request(session), message, cancel=cancel)
+        request = session.deny(
+            request_id or _pending_request(session), message, cancel=cancel, on_behalf_of=on_behalf_of
+        )
     print(f"Denied: {one_line(request.title)}")
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import click
 
 from sandlot import v1 as pb
-from sandlot_server.cli.options import RESTART_SECONDS, Json, Server, not_empty, pairs
+from sandlot_server.cli.options import Json, Server, not_empty, pairs
 from sandlot_server.cli.parsing import Option
 from sandlot_server.cli.screen import print_json, print_list, print_table, usage_summary, word
 from sandlot_server.cli.sessions.finding import SessionId, opened
@@ -87,7 +87,7 @@ def watch(
     """Follow a session. Ctrl-C leaves it running."""
     with server.connect() as client:
         session = client.session(session_id)
-        client.retry_for = RESTART_SECONDS
+        client.retry_for = None
         present = print_json if as_json else Transcript(session, verbose).show
         for event in session.watch(after=after, turn_id=turn):
             present(event)

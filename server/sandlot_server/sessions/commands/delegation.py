@@ -82,12 +82,13 @@ class Delegation:
         copied = [
             each.child_request_id for each in parent.state.requests.values() if each.child_id == child.id
         ]
-        for request_id in {*copied, *task.answers} - set(
-            child.state.requests
-        ):  # closed while they were apart
+        for request_id in {*copied, *task.answers} - set(child.state.requests):  # closed while apart
             for kind in (Kind.PERMISSION_REQUEST, Kind.QUESTION, Kind.TOOL_REQUEST):
                 if found := await child.services.store.get_resource(child.id, kind, request_id):
                     parent.submit(inputs.ChildRequest(child.id, payload_of(found.latest), frozenset()))
+                    break
+            else:
+                parent.submit(inputs.ChildRequestLost(child.id, request_id))
         await turns.create_turn(self._registry, child, pb.Turn(id=DELEGATED_TURN, prompt=task.prompt))
         if task.aborted:  # before the child could be told
             child.submit(inputs.CancelTurn(DELEGATED_TURN))

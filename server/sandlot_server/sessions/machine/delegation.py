@@ -144,6 +144,12 @@ def child_request(t: Transition, message: inputs.ChildRequest) -> None:
         requests.open_request(t, twin, max(0, timeout_ns))
 
 
+def child_request_lost(t: Transition, lost: inputs.ChildRequestLost) -> None:
+    if task := _find(t, lost.child_id):
+        task.answers.pop(lost.request_id, None)
+    requests.cancel(t, lambda request: request.child_request_id == lost.request_id, reply=False)
+
+
 def child_usage(t: Transition, message: inputs.ChildUsage) -> None:
     message.total.ClearField("working_time")
     if (task := _find(t, message.child_id)) and message.total != task.counted:

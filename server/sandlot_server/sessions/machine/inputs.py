@@ -208,6 +208,13 @@ class ChildRequest(Input):
     grant_keys: frozenset[str]
 
 
+class ChildRequestLost(Input):
+    """A crash came before the child had stored it."""
+
+    child_id: str
+    request_id: str
+
+
 class ChildUsage(Input):
     child_id: str
     total: pb.Usage

@@ -201,6 +201,7 @@ def _was_asked_before(t: Transition, request: Request, verdict: Permission) -> b
     call = resource.tool_call if _is_for_a_call(resource) else pb.ToolCall()
     if found := held.find(state, request.digest, held.corrected_digest(call, call.input_json)):
         state.held.remove(found)
+        t.must_store = True  # or a crash would let it be used again
         answer = type(resource).FromString(found.answer)
         # What the policy allowed then, it must allow now.
         if _is_for_a_call(resource) and not (

@@ -136,7 +136,8 @@ def unload(t: Transition, command: inputs.Unload) -> None:
 
 def answer(t: Transition, command: inputs.Answer) -> None:
     request = t.state.requests.get(command.request_id)
-    if request and request.logged and getattr(command.fields, "updated_input_json", ""):
+    is_correction = isinstance(command.fields, pb.PermissionRequest) and command.fields.updated_input_json
+    if request and request.logged and is_correction:
         pausing.prepare_correction(t, request)
     requests.answered(t, command)
 

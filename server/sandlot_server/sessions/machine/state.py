@@ -180,6 +180,10 @@ class Turn(Struct):
     def tasks(self) -> list[Task]:
         return [task for call in self.delegate_calls.values() for task in call.tasks]
 
+    @property
+    def has_linked_child(self) -> bool:
+        return any(task.link is Link.MADE for task in self.tasks)
+
     def enter(self, phase: Phase, deadline: float = math.inf) -> None:
         self.phase, self.busy, self.deadline = phase, False, deadline
 
@@ -328,7 +332,7 @@ class State(Struct):
     def is_dormant(self) -> bool:
         """Nothing will happen until a caller asks for it, or its time to wake comes."""
         turn = self.turn
-        if turn and (turn.phase is not Phase.PAUSED or any(task.link is Link.MADE for task in turn.tasks)):
+        if turn and (turn.busy or turn.phase not in (Phase.PAUSED, Phase.CLOSING) or turn.has_linked_child):
             return False
         is_telling = self.parent_uninformed and not self.unloading
         return self.slot is Slot.NONE and not (self.rewind or self.audits or is_telling)

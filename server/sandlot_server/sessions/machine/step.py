@@ -189,6 +189,7 @@ _RULES: dict[type[inputs.Input], Callable[[Transition, Any], None]] = {
     inputs.Delegate: delegation.called,
     inputs.ChildCreated: delegation.child_created,
     inputs.ChildRequest: delegation.child_request,
+    inputs.ChildRequestLost: delegation.child_request_lost,
     inputs.ChildUsage: delegation.child_usage,
     inputs.ChildDelegated: delegation.child_delegated,
     inputs.TaskAsleep: delegation.task_asleep,

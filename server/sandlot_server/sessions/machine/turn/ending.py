@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from sandlot import v1 as pb
-from sandlot_server.sessions.machine import budget, effects, inputs, notes, requests, steering
+from sandlot_server.sessions.machine import budget, effects, inputs, notes, requests, slot, steering
 from sandlot_server.sessions.machine.state import COMPLETED, Phase, Turn
 from sandlot_server.sessions.machine.transition import Transition
 from sandlot_server.sessions.machine.turn import refusals
@@ -12,6 +12,8 @@ from sandlot_server.sessions.machine.turn import refusals
 def closing(t: Transition, turn: Turn) -> None:
     assert turn.outcome
     if turn.delegate_calls:  # its children end first, and count
+        if t.state.unloading and not (t.state.agent or turn.has_linked_child):  # the next server ends them
+            slot.release(t)
         return
     requests.cancel(t, lambda request: request.resource.turn_id == turn.id, reply=True)
     steering.close(t, turn, pb.Item.CANCELLED, lambda _: True)

@@ -83,7 +83,7 @@ def check_was_cut(t: Transition, turn: Turn) -> None:
 
 
 def prepare_correction(t: Transition, request: Request) -> None:
-    """An agent that cannot run a call with other arguments is paused, and on resuming asked for the new call."""
+    """An agent that cannot run a call with other arguments is paused, and then asked for the new call."""
     turn, process, resource = t.state.turn, t.state.agent, request.resource
     if request.child_id:
         obstacle = f"It is a child's. Correct it in the session {resource.child_session_id}."

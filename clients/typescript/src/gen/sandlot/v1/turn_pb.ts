@@ -424,7 +424,8 @@ export enum TurnError_Kind {
   STALLED = 6,
 
   /**
-   * The server stopped while the turn ran.
+   * The server stopped, and the turn could not go on: its agent cannot resume, it was cut off three times
+   * with no progress, or no server came in time.
    *
    * @generated from enum value: SERVER_RESTART = 7;
    */
