@@ -7,7 +7,8 @@ NODE_BIN := clients/node_modules/.bin
 NODE_READY := clients/node_modules/.ready
 TS_STUBS := clients/typescript/src/gen
 INSPECTOR := server/sandlot_server/gateway/ui
-FAST_TESTS := tests/sessions/machine tests/policy tests/agents/test_fuzz.py
+FAST_TESTS := tests/sessions/machine $(addprefix tests/sessions/test_,policy.py shell.py transcript_checker.py)
+FAST_TESTS += $(addprefix tests/agents/test_,fuzz.py json_lines.py json_rpc.py mapping.py)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: setup demo bench test test-fast test-system test-agentos soak lint lint-web generate generate-go generate-web check-generated audit lock clean

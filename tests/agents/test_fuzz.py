@@ -29,6 +29,7 @@ values = st.recursive(
     max_leaves=5,
 )
 objects = st.dictionaries(keys, values, max_size=4)
+WRONG_SHAPE = LookupError, TypeError, ValueError, AttributeError
 ODD_VALUES = [None, True, -1, 2**70, 1.5, "", "\0", "x" * 5000, [], [None], [[]], {}, {"type": {}}]
 
 
@@ -51,8 +52,8 @@ def mutated(message, random):
 
 
 def offer(playback, *step):
-    """As the core does, which logs an exception as `unmapped`."""
-    with contextlib.suppress(Exception):
+    """The core logs a message that does not have its protocol's shape as `unmapped`."""
+    with contextlib.suppress(*WRONG_SHAPE):
         playback.play(*step)
 
 

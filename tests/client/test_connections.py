@@ -44,8 +44,8 @@ def test_errors_have_a_class_a_reason_and_a_remedy(client, connect, server):
 
 def test_a_watch_and_a_command_sit_out_a_killed_server(connect, start_server):
     server = start_server()
-    session = connect(server, retry_for=120).create_session("fake")
-    run, watch, seen = session.run("SAY before\nHANG"), session.watch(), []
+    session = connect(server).create_session("fake")
+    run, watch, seen = session.run("SAY before\nONCE HANG"), session.watch(), []
     while not seen or not seen[-1].HasField("item_delta"):
         seen.append(next(watch))
     server.stop(9)
@@ -55,8 +55,19 @@ def test_a_watch_and_a_command_sit_out_a_killed_server(connect, start_server):
         while seen[-1].turn_ended.id != "later":
             seen.append(next(watch))
     assert seen == list(session.events())[: len(seen)]
-    assert run.result().error.kind == pb.TurnError.SERVER_RESTART
+    assert run.result().stop_reason == pb.Turn.COMPLETED
     assert later.result().result().output_text == "after"
+
+
+def test_by_default_it_waits_longer_while_it_follows_a_turn(connect, server):
+    client = connect(server)
+    run = (session := client.create_session("fake")).run("SAY one\nPERMIT")
+    assert client.retry_for == 30
+    for event in run:
+        assert client.retry_for == 3600
+        if (request := event.permission_requested).state == pb.PermissionRequest.PENDING:
+            answered = session.approve(request.id, updated_input={"command": "true"}, on_behalf_of="ada")
+    assert (answered.updated_input_json, answered.on_behalf_of) == ('{"command": "true"}', "ada")
 
 
 def test_with_no_arguments_it_finds_the_local_server_and_its_token(start_server, monkeypatch):

@@ -55,12 +55,25 @@ def test_every_table_is_named_and_the_limits_are_the_defaults():
     assert tomllib.loads(blocks(page, "toml")[0])["limits"] == msgspec.structs.asdict(Limits())
 
 
-def test_every_command_flag_and_config_key_is_on_some_page():
-    manual = "".join(page.read_text() for page in PAGES if page.name != "api.md")
-    words = set(re.findall(r"[\w-]+", manual))
+def code_words(text):
+    code = re.findall(r"```.*?```|`[^`\n]*`", text, flags=re.DOTALL)
+    return set(re.findall(r"[\w-]+", " ".join(code)))
+
+
+def is_documented(name, pages):
+    """One page has, as code, the flag or key together with its command or table."""
+    _, *words = [word for word in re.split("[ .]", name) if word != "NAME"]
+    return any(page >= set(words) for page in pages)
+
+
+def test_every_command_flag_and_config_key_is_on_a_page_about_it():
+    pages = [code_words(page.read_text()) for page in PAGES if page.name not in ("api.md", "CHANGELOG.md")]
     names = [name for name in surface() if name.startswith(("sandlot ", "config "))]
-    last_words = {name: re.split("[ .]", name)[-1] for name in names}
-    assert [name for name, word in last_words.items() if word not in words and len(word) > 2] == []
+    long_names = [name for name in names if not re.search(r" -\w$", name)]
+    assert [name for name in long_names if not is_documented(name, pages)] == []
+    assert not is_documented("config webhooks.NAME.cwd", pages) and not is_documented(
+        "sandlot serve --run", pages
+    )
 
 
 def test_the_reasons_on_the_errors_page_exist():

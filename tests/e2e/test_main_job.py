@@ -42,17 +42,20 @@ def test_a_whole_session(start_server, tmp_path, agent, via):
     session.call("CancelTurn", turn_id=turn.id)
     assert session.finish(turn).outcome == "CANCELLED"
 
-    failed = session.run("FAIL 401 that key is revoked")
-    assert failed.outcome == "FAILED AUTH"
-    assert len(failed.all("notice")) <= 3, "with more retries, a bad key takes minutes to fail"
-
     cut = session.start("HANG")
     session.wait_for("item_delta", turn=cut)
     seen = session.events()
     server.restart()
     assert session.events()[: len(seen)] == seen
-    assert session.finish(cut).outcome == "FAILED SERVER_RESTART"
+    session.wait_for("item_delta", turn=cut, after=len(seen))
+    session.call("CancelTurn", turn_id=cut.id)
+    assert session.finish(cut).outcome == "CANCELLED"
     assert "swordfish" in session.ask("RECALL")
+
+    failed = session.run("FAIL 401 that key is revoked")
+    assert failed.outcome == "FAILED AUTH"
+    assert len(failed.all("notice")) <= 3, "with more retries, a bad key takes minutes to fail"
+
     kinds = {event.notice.kind for event in session.events()}
     assert pb.Notice.CONTEXT_LOST not in kinds
     assert select(session.events(), "unmapped") == []

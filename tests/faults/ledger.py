@@ -1,6 +1,7 @@
 """What clients were told about a session, to be held against its log and its workspace at the end."""
 
 from collections import Counter
+from itertools import takewhile
 from pathlib import Path
 
 from sandlot import v1 as pb
@@ -58,18 +59,27 @@ class Ledger:
         assert self.decisions.items() <= {each.id: each.decision for each in closed}.items()
 
         ran, permitted = (_lines(workspace / name) for name in ("ran", "permitted"))
-        assert max([0, *ran.values(), *permitted.values()]) <= 1, "a turn ran twice"
+        assert max([0, *permitted.values()]) <= 1, "an approved call ran twice"
+        assert all(count <= 1 + _early_cuts(events, turn) for turn, count in ran.items()), "a turn ran twice"
+        unknown = {item.turn_id for item in select(events, "item_completed") if item.outcome_unknown}
         assert set(ran) <= {turn.id for turn in select(events, "turn_started")}
         assert set(permitted) <= {each.turn_id for each in closed if each.decision in transcript.ALLOWING}
         for turn in select(events, "turn_ended"):
             assert turn.error.kind in EXPECTED_ERRORS, turn
             if turn.stop_reason == pb.Turn.COMPLETED:
-                assert turn.id in ran
+                assert turn.id in ran or turn.id in unknown
                 assert self.turns[turn.id] not in ("fail", "die", "hang")
                 assert self.turns[turn.id] != "flood" or turn.output_text == FLOODED
         self.session.call("DeleteSession")
         assert not workspace.exists()
         return events
+
+
+def _early_cuts(events, turn_id):
+    """An agent that does not ask can run a call before the log has it. This one keeps no record itself."""
+    own = (event for event in events if event.turn_id == turn_id)
+    early = takewhile(lambda event: not event.item_started.HasField("tool_call"), own)
+    return sum(event.notice.kind == pb.Notice.PAUSED for event in early)
 
 
 def _lines(path):

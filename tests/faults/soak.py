@@ -95,6 +95,8 @@ class Client:
 
     def follow(self):
         ledger = self.ledger
+        for request in ledger.session.call("ListPermissionRequests", state="PENDING").permission_requests:
+            self.answer(request)
         for event in ledger.follow():
             if event.HasField("permission_requested"):
                 self.answer(event.permission_requested)
@@ -107,7 +109,7 @@ class Client:
         try:
             self.ledger.resolve(request, self.random.choice(["ALLOW_ONCE", "DENY"]))
         except grpc.RpcError as error:
-            if error.code() != grpc.StatusCode.FAILED_PRECONDITION:  # a restart has closed it
+            if error.code() != grpc.StatusCode.FAILED_PRECONDITION:  # it has been answered
                 raise
 
 
@@ -157,7 +159,8 @@ class Soak:
             self.figures["decisions acknowledged"] += len(client.ledger.decisions)
             for turn in select(events, "turn_ended"):
                 self.figures["turns acknowledged"] += 1
-                self.figures["turns cut by a kill"] += turn.error.kind == pb.TurnError.SERVER_RESTART
+                self.figures["turns given up"] += turn.error.kind == pb.TurnError.SERVER_RESTART
+            self.figures["turns resumed"] += sum(event.notice.kind == pb.Notice.RESUMED for event in events)
         assert not self.server.stub.ListSessions(pb.ListSessionsRequest()).sessions
         assert not self.server.stub.ListSandboxes(pb.ListSandboxesRequest()).sandboxes
         assert not (left := list(self.server.data_dir.glob("sandboxes/*/*"))), left

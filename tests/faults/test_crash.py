@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from sandlot import v1 as pb
-from tests.support.driver import refused, select
+from tests.support.driver import select
 
 
 def notices(session):
@@ -19,10 +19,10 @@ def test_a_crash_in_mid_turn(start_server, tmp_path):
     server = start_server()
     streaming, asking, idle = server.session(), server.session(cwd=tmp_path), server.session()
     idle.ask("SAY remembered")
-    cut = streaming.start("USAGE 0 0 0 0.5\nPACE 100000 200")
+    cut = streaming.start("ONCE USAGE 0 0 0 0.5\nONCE PACE 100000 200\nSAY done")
     queued = [streaming.start(f"SAY queued {number}") for number in range(3)]
-    asked = asking.start("BACKGROUND ASK\nPERMIT touch made")
-    request, _ = asking.wait_for("permission_requested"), asking.wait_for("question_asked")
+    asked = asking.start("ONCE LATER 0 ASK\nPERMIT touch made")
+    request, question = asking.wait_for("permission_requested"), asking.wait_for("question_asked")
     streaming.wait_for("item_delta")
     seen = {session: session.events() for session in (streaming, asking, idle)}
 
@@ -31,14 +31,15 @@ def test_a_crash_in_mid_turn(start_server, tmp_path):
     for session, events in seen.items():
         assert session.events()[: len(events)] == events
     result = streaming.finish(cut)
-    assert (result.outcome, result.turn.error.retryable) == ("FAILED SERVER_RESTART", True)
-    assert result.text.startswith("0 ")
+    assert result.outcome == "COMPLETED"
+    assert result.text.startswith("0 ") and result.turn.output_text == "done"
     assert result.turn.usage.cost_usd == streaming.get().usage.cost_usd == 0.5
     assert [streaming.finish(turn).text for turn in queued] == ["queued 0", "queued 1", "queued 2"]
-    assert asking.finish(asked).outcome == "FAILED SERVER_RESTART"
-    with refused("FAILED_PRECONDITION", "REQUEST_CLOSED"):
-        asking.resolve(request, "ALLOW_ONCE")
     assert not (tmp_path / "made").exists()
+    asking.resolve(request, "ALLOW_ONCE")
+    asking.call("AnswerQuestion", id=question.id, decline=True)
+    assert asking.finish(asked).outcome == "COMPLETED"
+    assert (tmp_path / "made").exists()
     assert idle.get().state == pb.Session.SUSPENDED
     assert idle.ask("RECALL") == "SAY remembered"
     assert not notices(idle)
@@ -54,7 +55,7 @@ def test_a_session_whose_agent_has_left_the_config_can_be_read_and_mended(start_
     server.config = ""
     server.restart()
 
-    assert session.finish(cut).outcome == "FAILED SERVER_RESTART"
+    assert session.finish(cut).outcome == "FAILED START_FAILED"
     result = session.finish(queued)
     assert result.outcome == "FAILED START_FAILED"
     assert "leaving" in result.turn.error.message

@@ -110,12 +110,12 @@ def test_a_disk_that_takes_no_more_files(small):
 @pytest.mark.system
 def test_a_server_starts_on_a_full_disk(small):
     session = small.session()
-    cut = session.start("SAY before\nHANG")
+    cut = session.start("SAY before\nONCE HANG")
     session.wait_for("item_delta")
     small.process.kill()
     small.fill_disk()
     small.restart()
-    assert session.finish(cut).outcome == "FAILED SERVER_RESTART"
+    assert session.finish(cut).outcome in ("COMPLETED", "FAILED STORAGE")
     small.free_disk()
     assert session.ask("SAY after") == "after"
 

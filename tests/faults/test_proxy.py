@@ -12,6 +12,7 @@ from tests.support.http import lines
 ENVOYS_ROUTE_TIMEOUT_SECONDS = 15
 
 
+@pytest.mark.slow
 def test_quiet_streams_and_slow_calls_outlive_envoys_default_timeout(start_server):
     server = start_server("[limits]\nheartbeat_seconds = 3600\n", http=True)
     session = server.session(via="http")

@@ -154,10 +154,10 @@ def test_content_on_request_over_grpc_and_a_turn_cut_by_a_crash(start_server):
     assert "the answer" in attributes(turn)["gen_ai.output.messages"]
     assert attributes(traces.requests[0].resource_spans[0].resource)["service.name"] == "ours"
 
-    session.wait_for("item_delta", turn=session.start("SAY started\nHANG"))
+    session.wait_for("item_delta", turn=session.start("SAY started\nONCE HANG\nFAIL 500"))
     server.restart()
     [cut] = until(lambda: named(spans_in(traces.requests), "invoke_agent")[1:])
-    assert attributes(cut)["error.type"] == "SERVER_RESTART"
+    assert attributes(cut)["error.type"] == "PROVIDER"
     assert server.stop() == 0
     collector.stop(None)
     assert "gen_ai.client.operation.duration" in metrics_in(metrics.requests)

@@ -12,6 +12,7 @@ from sandlot_server.store.sqlite import open_sqlite
 from tests.observability.receiver import Receiver
 from tests.support.cluster import Cluster
 from tests.support.server import Server, until
+from tests.tools.test_tool_requests import DOUBLE, Agent
 
 SECRET, OLD_SECRET = (f"whsec_{base64.b64encode(letter * 32).decode()}" for letter in (b"n", b"o"))
 ENV = {"HOOK_SECRET": f"{SECRET} {OLD_SECRET}"}
@@ -62,6 +63,16 @@ def test_what_a_person_waits_for_is_signed_and_delivered(start_server, receiver)
     assert len(received(receiver)) == 4, "nobody is called for what the policy decides"
 
 
+def test_a_call_of_the_callers_own_tool_is_delivered(start_server, receiver):
+    session = start_server(hook("all", receiver.url), env=ENV).session(tools=[DOUBLE])
+    Agent(session).call({"n": 1})
+    [message] = until(lambda: [each for each in received(receiver) if each["type"] != "turn.ended"])
+    assert (message["type"], message["data"]["event"]["toolRequested"]["name"]) == (
+        "tool.requested",
+        "double",
+    )
+
+
 def test_a_crash_loses_none_and_repeats_none_that_was_settled(start_server, receiver):
     server = start_server(hook("all", receiver.url), env=ENV)
     session, deleted = server.session(), server.session()
@@ -71,7 +82,7 @@ def test_a_crash_loses_none_and_repeats_none_that_was_settled(start_server, rece
     receiver.status = lambda _: 503
     waiting = [session.run("SAY more").turn.id, deleted.run("SAY private").turn.id]
     deleted.call("DeleteSession")
-    cut = session.start("SAY started\nHANG")
+    cut = session.start("SAY started\nONCE HANG")
     session.wait_for("item_delta", turn=cut)
     until(lambda: len(receiver.posts) > 4)
     refused_ids = {post.headers["webhook-id"] for post in receiver.posts if post.status == 503}
@@ -81,7 +92,7 @@ def test_a_crash_loses_none_and_repeats_none_that_was_settled(start_server, rece
 
     until(lambda: turn_ids(receiver) == {settled.id, *waiting, cut.id})
     by_turn = {each["data"]["turnId"]: each["data"] for each in received(receiver)}
-    assert by_turn[cut.id]["event"]["turnEnded"]["error"]["kind"] == "SERVER_RESTART"
+    assert by_turn[cut.id]["event"]["turnEnded"]["stopReason"] == "COMPLETED"
     assert by_turn[waiting[1]] == {"sessionId": deleted.id, "turnId": waiting[1]}
     assert sum(settled.id.encode() in post.body for post in receiver.posts) == 1
     assert refused_ids < {post.headers["webhook-id"] for post in receiver.accepted("/all")}
@@ -96,7 +107,7 @@ def test_another_replica_delivers_what_a_dead_one_owed(postgres, receiver):
         until(lambda: settled.id in turn_ids(receiver))
         receiver.status = lambda _: 503
         owed = session.run("SAY second").turn
-        cut = session.start("SAY waiting.\nHANG")
+        cut = session.start("SAY waiting.\nONCE HANG")
         session.wait_for("item_delta", turn=cut)
         until(lambda: len(receiver.posts) > 1)
         owner.stop(9)

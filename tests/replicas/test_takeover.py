@@ -9,7 +9,7 @@ import pytest
 from sandlot import v1 as pb
 from tests.support.box import Box
 from tests.support.cluster import PORTABLE, is_serving
-from tests.support.driver import refused, select
+from tests.support.driver import ALLOW_ALL, refused, select
 from tests.support.hosted import places
 from tests.support.processes import has_ended
 from tests.support.server import until
@@ -20,34 +20,36 @@ pytestmark = pytest.mark.system
 def hanging(session):
     """A turn that has reached the agent, and the agent's process."""
     agent = psutil.Process(int(session.ask("PID")))
-    turn = session.start("SAY waiting.\nHANG")
+    turn = session.start("SAY waiting.\nONCE HANG")
     session.wait_for("item_delta", turn=turn)
     return turn, agent
 
 
 def notices(session):
-    return [pb.Notice.Kind.Name(notice.kind) for notice in select(session.events(), "notice")]
+    kinds = [pb.Notice.Kind.Name(notice.kind) for notice in select(session.events(), "notice")]
+    return [kind for kind in kinds if kind not in ("PAUSED", "RESUMED")]
 
 
 @pytest.mark.parametrize("lose_disk", [False, True])
-def test_claude_code_recalls_its_turns_after_a_takeover(cluster, lose_disk):
-    owner, heir = cluster.start(2)
+def test_claude_code_goes_on_with_its_turn_after_a_takeover(cluster, lose_disk):
+    owner, heir = cluster.start(2, "[limits]\nresume_within_seconds = 12", lease_seconds=3)
     session = heir.driver(owner.session("claude").id)
     session.ask("SAY walnut")
     session.ask("RUN echo kept > file")
-    cut = session.start("HANG")
-    session.wait_for("item_delta", turn=cut)
+    request = session.wait_for("permission_requested", turn=(cut := session.start("RUN touch approved")))
     queued = session.start("RECALL")
     owner.stop(signal.SIGKILL)
     if lose_disk:
         shutil.rmtree(owner.data_dir)
-    assert session.finish(cut).outcome == "FAILED SERVER_RESTART"
+    session.wait_for("notice", lambda notice: notice.kind == notice.PAUSED, turn=cut)
+    session.resolve(request, "ALLOW_ONCE")
+    assert session.finish(cut).turn.stop_reason == (pb.Turn.FAILED if lose_disk else pb.Turn.COMPLETED)
     if lose_disk:
         assert "allow_empty_workspace" in session.finish(queued).turn.error.message
         queued = session.start("RECALL", allow_empty_workspace=True)
     assert "SAY walnut" in session.finish(queued).text
-    # That it has forgotten the cut turn, and no hand-over as text.
-    assert notices(session) == ["WORKSPACE_LOST"] * lose_disk + ["WARNING"]
+    assert "CONTEXT_LOST" not in notices(session)
+    assert Box.of(heir, session).exec("ls approved").stdout == ("" if lose_disk else "approved\n")
     assert Box.of(heir, session).exec("cat file").stdout == ("" if lose_disk else "kept\n")
     assert session.get().cwd == str(Box.of(heir, session).folder)
 
@@ -57,11 +59,11 @@ def test_a_paused_owner_is_fenced_and_stops_its_agent(cluster):
     session = heir.driver(owner.session().id)
     cut, agent = hanging(session)
     flooding = heir.driver(owner.session().id)
-    flooding.wait_for("item_delta", turn=(flood := flooding.start("PACE 1000000 100")))
+    flooding.wait_for("item_delta", turn=(flood := flooding.start("ONCE PACE 1000000 100\nSAY done")))
     cluster.pause(owner)
     with refused("UNAVAILABLE", "REPLICA_UNAVAILABLE"):
         session.start("SAY late", id="retried")
-    assert session.finish(cut).outcome == flooding.finish(flood).outcome == "FAILED SERVER_RESTART"
+    assert session.finish(cut).outcome == flooding.finish(flood).outcome == "COMPLETED"
     assert session.ask("SAY late", id="retried") == "late"
     new_agent, before = session.ask("PID"), flooding.events()
 
@@ -80,7 +82,7 @@ def test_a_remote_sandbox_keeps_its_files_and_its_former_owner_leaves_it_alone(c
         session.ask("RUN echo kept > file")
         cut, agent = hanging(session)
         cluster.pause(owner)
-        assert session.finish(cut).outcome == "FAILED SERVER_RESTART"
+        assert session.finish(cut).outcome == "COMPLETED"
         until(lambda: has_ended(agent))  # though its owner is still paused
         new_agent = session.ask("PID")
         assert "RUN echo kept" in session.ask("RECALL")
@@ -105,7 +107,7 @@ def test_a_replica_that_loses_the_database_stops_its_agents_and_comes_back(clust
             session.get()
     finally:
         postgres.start()
-    assert session.finish(cut).outcome == "FAILED SERVER_RESTART"
+    assert session.finish(cut).outcome == "COMPLETED"
     assert "PID" in session.ask("RECALL")
     assert notices(session) == []
 
@@ -130,12 +132,12 @@ def test_a_replica_with_an_older_home_does_not_use_it(cluster, agent):
 def test_a_session_that_has_not_run_elsewhere_goes_back_to_its_replica(cluster):
     home, other = cluster.start(2)
     session = other.driver(home.session().id)
-    cut, _ = hanging(session)
+    session.wait_for("permission_requested", turn=(cut := session.start("PERMIT")))
     home.stop(signal.SIGKILL)
-    assert session.finish(cut).outcome == "FAILED SERVER_RESTART"
+    session.wait_for("notice", lambda notice: notice.kind == notice.PAUSED, turn=cut)
     home.start()
     until(lambda: cluster.owner(session.id) is not other)
-    session.ask("SAY home")
+    assert session.finish(cut, "ALLOW_ONCE").outcome == "COMPLETED"
     assert cluster.owner(session.id) is home
 
 
@@ -143,7 +145,7 @@ def test_a_restarted_replica_does_not_wait_for_its_own_leases(cluster):
     owner, other = cluster.start(2, lease_seconds=3600)
     cut, _ = hanging(session := other.driver(owner.session().id))
     owner.restart()
-    assert session.finish(cut).outcome == "FAILED SERVER_RESTART"
+    assert session.finish(cut).outcome == "COMPLETED"
     assert session.ask("SAY back") == "back"
 
 
@@ -202,11 +204,41 @@ def test_a_replica_erases_what_it_has_of_a_session_deleted_while_it_was_away(clu
     until(lambda: not folder.exists() and cluster.sql("SELECT count(*) FROM records") == "0")
 
 
-def test_a_draining_replica_finishes_its_turns_and_hands_over(cluster):
+def test_a_turn_waits_for_the_replica_that_has_its_workspace(cluster):
+    owner, other = cluster.start(2)
+    session = other.driver(owner.session(PORTABLE).id)
+    session.ask("RUN echo kept > file")
+    session.wait_for("item_delta", turn=(turn := session.start("SAY begun\nONCE HANG\nRUN cat file")))
+    folder = Box.of(owner, session).folder
+    folder.rename(away := folder.with_name("away"))  # as in containers, which do not see each other's files
+    assert owner.stop() == 0
+    session.wait_for("notice", lambda notice: "waits for the replica" in notice.message, turn=turn)
+    away.rename(folder)
+    owner.start()
+    assert [call.tool_call.output for call in session.finish(turn).items("tool_call")] == ["kept\n"]
+
+
+def test_a_replica_whose_event_loop_is_busy_keeps_its_leases(cluster, tmp_path):
+    busy = "time.sleep(4) or pathlib.Path('woke').touch()"
+    hook = f"import pathlib, signal, time\nsignal.signal(signal.SIGUSR1, lambda *_: {busy})"
+    (tmp_path / "sitecustomize.py").write_text(hook)
+    owner, other = cluster.start(2, lease_seconds=2, env={"PYTHONPATH": str(tmp_path)})
+    _, agent = hanging(session := other.driver(owner.session().id))
+    owner.process.send_signal(signal.SIGUSR1)
+    until((owner.folder / "woke").exists)
+    assert session.get().state == pb.Session.RUNNING and not select(session.events(), "notice")
+    assert cluster.owner(session.id) is owner and not has_ended(agent)
+
+
+def test_a_draining_replica_finishes_its_tools_and_hands_over_its_turns(cluster, tmp_path):
     owner, heir = cluster.start(2, drain_seconds=3600)
-    busy, idle = (heir.driver(owner.session(PORTABLE).id) for _ in range(2))
+    busy = heir.driver(owner.session(PORTABLE, cwd=tmp_path).id)
+    idle = heir.driver(owner.session(PORTABLE).id)
     idle.ask("SAY walnut")
-    request = busy.wait_for("permission_requested", turn=(running := busy.start("PERMIT true")))
+    first = "echo a >> f; until test -e go; do sleep 0.02; done; echo b >> f"
+    busy.update(permission_policy=ALLOW_ALL)
+    running = busy.start(f"PERMIT {first}\nPERMIT echo c >> f")
+    until((tmp_path / "f").exists)
     owner.process.terminate()
     until(lambda: not is_serving(owner.address) and cluster.owner(idle.id) is not owner)
     assert is_serving(owner.address, "liveness")
@@ -214,26 +246,27 @@ def test_a_draining_replica_finishes_its_turns_and_hands_over(cluster):
     assert cluster.owner(owner.session().id) is cluster.owner(idle.id) is heir
 
     queued = busy.start("RECALL")
-    busy.resolve(request, "ALLOW_ONCE")
-    assert busy.finish(running).text == "allowed"
+    (tmp_path / "go").touch()
     assert owner.process.wait(120) == 0
-    assert "PERMIT true" in busy.finish(queued).text
+    assert busy.finish(running).outcome == "COMPLETED"
+    assert (tmp_path / "f").read_text().split() == ["a", "b", "c"]
+    assert "PERMIT echo a" in busy.finish(queued).text
     assert cluster.owner(busy.id) is heir
 
 
 @pytest.mark.parametrize("ended_by", ["the grace period", "a second signal"])
 def test_a_drain_does_not_last_for_ever(cluster, ended_by):
     [owner] = cluster.start(1, drain_seconds=0.5 if ended_by == "the grace period" else 3600)
-    cut, agent = hanging(session := owner.session())
-    stream = session.watch(turn_id=cut.id)
-    next(stream)
+    agent = psutil.Process(int((session := owner.session()).ask("PID")))
+    session.wait_for(
+        "item_started", lambda item: item.HasField("tool_call"), turn=session.start("RUN sleep 600")
+    )
     owner.process.terminate()
     if ended_by == "a second signal":
         until(lambda: not is_serving(owner.address))
         with refused("UNAVAILABLE", "SHUTTING_DOWN"):
             owner.session()
         owner.process.terminate()
-    assert list(stream)[-1].turn_ended.error.kind == pb.TurnError.SERVER_RESTART
     assert owner.process.wait(120) == 0
     assert has_ended(agent)
     assert cluster.sql("SELECT count(*) FROM replicas") == "0"

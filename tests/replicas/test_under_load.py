@@ -82,8 +82,6 @@ def test_failures_lose_and_double_nothing(cluster, postgres, tmp_path):
             for stop in (signal.SIGINT, signal.SIGQUIT):  # a restart, and a crash
                 postgres.restart(stop)
                 all_go_on()
-            if not any("leases have run out" in server.log for server in servers):
-                assert all(len(each.completed) == len(each.turns) for each in callers)
 
             (killed := owner()).stop(signal.SIGKILL)
             all_go_on()
@@ -95,10 +93,8 @@ def test_failures_lose_and_double_nothing(cluster, postgres, tmp_path):
             until(lambda: "a member again" in paused.log and is_serving(paused.address))
             all_go_on()
 
-            cut_so_far = [len(each.turns) - len(each.completed) for each in callers]
             assert owner().stop() == 0
             all_go_on()
-            assert [len(each.turns) - len(each.completed) for each in callers] == cut_so_far
             done.set()
             for job in jobs[:CALLERS]:
                 job.result()
@@ -115,11 +111,13 @@ def test_failures_lose_and_double_nothing(cluster, postgres, tmp_path):
         log = reader.driver(each.session.id).events()
         assert each.watched == log[: len(each.watched)]
         assert [turn.id for turn in select(log, "turn_ended")] == [*(turn.id for turn in each.turns), "last"]
-        assert {turn.error.kind for turn in each.turns} <= {0, pb.TurnError.SERVER_RESTART}
+        assert len(each.completed) == len(each.turns)
         ran = [int(line) for line in each.file.read_text().split()]
-        assert len(ran) == len(set(ran)) and set(each.completed) <= set(ran)
-        assert all(f"PERMIT echo {number} >>" in memory for number in each.completed)
-        notices = select(log, "notice")  # that the agent does not remember a turn that was cut
-        assert all("does not remember" in notice.message for notice in notices)
-        assert len(notices) <= len(each.turns) - len(each.completed)
-    assert any(turn.error.kind for each in callers for turn in each.turns)
+        unknown = [item for item in select(log, "item_completed") if item.outcome_unknown]
+        assert len(ran) == len(set(ran)) >= len(each.turns) - len(unknown)
+        # A kill between an agent's last word and its snapshot loses that turn's memory, and a notice says so.
+        forgotten = [number for number in each.completed if f"PERMIT echo {number} >>" not in memory]
+        others = [it for it in select(log, "notice") if it.kind not in (it.PAUSED, it.RESUMED)]
+        assert all("does not remember" in notice.message for notice in others)
+        assert len(forgotten) <= len(others) <= 2
+    assert any(event.notice.kind == pb.Notice.RESUMED for each in callers for event in each.watched)

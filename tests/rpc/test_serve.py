@@ -52,10 +52,10 @@ def test_bytes_that_are_no_request_are_an_invalid_argument(server):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_clean_stop_ends_turns_tells_watchers_and_keeps_the_queue(start_server, number):
+def test_a_clean_stop_pauses_turns_tells_watchers_and_keeps_the_queue(start_server, number):
     server = start_server(http=True)
     session = server.session()
-    running, queued = session.start("SAY begun\nHANG"), session.start("SAY queued")
+    running, queued = session.start("SAY begun\nONCE HANG"), session.start("SAY queued")
     session.wait_for("item_delta")
     watchers = [server.driver(session.id, via).watch() for via in ("grpc", "http")]
     list(map(next, watchers))
@@ -65,11 +65,10 @@ def test_a_clean_stop_ends_turns_tells_watchers_and_keeps_the_queue(start_server
         events = []
         with refused("UNAVAILABLE", "SHUTTING_DOWN"):
             events.extend(watcher)
-        [ended] = select(events, "turn_ended")
-        assert (ended.id, ended.error.kind) == (running.id, pb.TurnError.SERVER_RESTART)
+        assert [notice.kind for notice in select(events, "notice")] == [pb.Notice.PAUSED]
     assert server.process.wait() == 0
     server.restart()
-    assert session.finish(queued).text == "queued"
+    assert (session.finish(running).outcome, session.finish(queued).text) == ("COMPLETED", "queued")
 
 
 def test_a_taken_port_or_socket(server, unstarted):

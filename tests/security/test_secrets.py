@@ -97,7 +97,7 @@ def test_secrets_are_encrypted_at_rest_under_a_key_that_can_be_kept_elsewhere(st
     server = start_server(env={"SANDLOT_SECRETS_KEY": key})
     # This agent keeps no notes of its own, which are outside the server's care.
     session = server.session(secrets=SECRETS, cwd=tmp_path, env={"ACP_AGENT": "bare"})
-    session.wait_for("turn_started", turn=session.start("HANG"))
+    session.wait_for("item_delta", turn=session.start("SAY begun\nHANG"))
     queued = session.start(f"RUN echo $KEY {SECRET} > got")
     assert files_holding(server.data_dir, "HANG")
     assert not files_holding(server.data_dir, SECRET) and not files_holding(server.data_dir, key)

@@ -138,7 +138,7 @@ def test_the_servers_own_data_is_never_part_of_a_checkpoint(start_server):
 def test_a_turn_that_a_crash_cut_off_has_its_changes_and_can_be_rewound(start_server, tmp_path):
     server = start_server()
     session = server.session(cwd=tmp_path)
-    turn = session.start("RUN echo half > done\nHANG")
+    turn = session.start("RUN echo half > done\nONCE HANG")
     session.wait_for("item_completed", lambda item: item.HasField("tool_call"), turn=turn)
     server.restart()
     assert kinds(session.finish(turn).turn.file_changes) == {"done": "ADDED"}
@@ -322,15 +322,15 @@ def test_a_fork_can_rewind_its_memory_with_checkpoints_off(server_with):
     assert fork.ask("RECALL") == "SAY apple"
 
 
-def test_a_rewind_says_so_if_a_crash_took_part_of_the_memory(start_server):
+def test_a_rewind_keeps_the_memory_of_a_turn_that_a_crash_cut(start_server):
     server = start_server(FORKABLE_AGENT)
     session = server.session("forkable")
     session.ask("SAY apple")
-    session.wait_for("item_delta", turn=session.start("SAY banana\nHANG"))
+    session.wait_for("item_delta", turn=session.start("SAY banana\nONCE HANG"))
     server.restart()
     session.call("RewindSession", turn_id=session.run("SAY cherry").turn.id)
-    assert pb.Notice.CONTEXT_LOST in [notice.kind for notice in select(session.events(), "notice")]
-    told = session.ask("ECHO")
+    assert pb.Notice.CONTEXT_LOST not in [notice.kind for notice in select(session.events(), "notice")]
+    told = session.ask("RECALL")
     assert [word in told for word in ("apple", "banana", "cherry")] == [True, True, False]
 
 

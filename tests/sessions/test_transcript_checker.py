@@ -23,6 +23,8 @@ SOUND = {
     "delta": ("t", {"item_delta": {"item_id": "m", "text": "hello"}}),
     "said": ("t", {"item_completed": {"id": "m", "status": "COMPLETED", "agent_message": {"text": "hello"}}}),
     "called": ("t", {"item_completed": {"id": "call", "status": "DENIED", "tool_call": {}}}),
+    "paused": ("t", {"notice": {"kind": "PAUSED"}}),
+    "resumed": ("t", {"notice": {"kind": "RESUMED"}}),
     "ended": ("t", {"turn_ended": {"id": "t", "state": "ENDED", "stop_reason": "COMPLETED"}}),
     "second started": ("u", {"turn_started": {"id": "u"}}),
     "second ended": ("u", {"turn_ended": {"id": "u", "state": "ENDED", "stop_reason": "CANCELLED"}}),
@@ -61,6 +63,11 @@ def changed(name, **fields):
 
 
 BROKEN = {
+    "paused_turns_rest": [
+        without("paused"),
+        repeated("resumed", after="resumed"),
+        changed("called", outcome_unknown=True),
+    ],
     "gapless": [log()[:3] + log()[4:], log() + log()[-1:], changed("session", sequence=0)],
     "well_formed": [
         without("session"),

@@ -167,6 +167,22 @@ def turns_leave_nothing_open(events):
 
 
 @rule
+def paused_turns_rest(events):
+    paused = None
+    for event in events:
+        if event.notice.kind == pb.Notice.PAUSED:
+            paused = event.turn_id
+        elif event.notice.kind == pb.Notice.RESUMED and event.turn_id != paused:
+            yield f"{event.turn_id} resumed, though it was not paused"
+        elif event.notice.kind == pb.Notice.RESUMED or event.turn_ended.id == paused:
+            paused = None
+        elif event.turn_id == paused and event.item_started.user_message.generated:
+            yield f"{paused} has a prompt while it is paused"
+        elif event.item_completed.outcome_unknown and event.item_completed.status != pb.Item.FAILED:
+            yield f"{event.item_completed.id} has a status, though its outcome is unknown"
+
+
+@rule
 def permissions_fail_closed(events):
     denied = {}
     for kind, payload, _ in payloads(events, "permission_resolved", "item_completed"):

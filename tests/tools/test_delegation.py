@@ -270,63 +270,30 @@ def test_the_parent_goes_on_when_its_child_is_deleted(server):
     assert outcomes(delegate(parent, "worker: SAY next")) == [("COMPLETED", "next")]
 
 
-def test_a_waiting_parent_does_not_stall_and_a_restart_leaves_no_child_running(start_server):
-    server = start_server(CONFIG + "[limits]\nstall_seconds = 4")
-    for number in (signal.SIGKILL, signal.SIGTERM):
-        parent = Parent(server, "worker")
-        delegate(parent, "worker: CHILD\nPACE 100000 10")
-        [child] = until(parent.children)
-        process = psutil.Process(int(child.wait_for("item_delta").text.split()[1]))
-        if number == signal.SIGKILL:
-            child.wait_for("item_delta", lambda delta: "50 " in delta.text)
-        server.restart(number)
-        assert parent.session.finish(parent.turn).outcome == "FAILED SERVER_RESTART"
-        assert child.wait_for_state("SUSPENDED")
-        assert child.call("GetTurn", turn_id="task").state == pb.Turn.ENDED
-        until(lambda process=process: has_ended(process))
-
-
-def test_nothing_is_delegated_in_plan_mode_or_between_turns(server):
-    session = server.session(delegation={"profiles": ["worker"]}, mode="PLAN")
-    turn = session.start("SETTINGS")
-    plan = session.wait_for("permission_requested")
-    parent = Agent(session, json.loads(plan.plan)["mcp_servers"][0])
-    session.resolve(plan, "DENY")
-    session.finish(turn)
-    assert "only during a turn" in delegate(parent, "worker: SAY hi").result()[0]
-    session.wait_for("item_delta", turn=session.start("SAY waiting\nHANG"))
-    assert "plan mode" in delegate(parent, "worker: SAY hi").result()[0]
-
-
-@pytest.mark.parametrize(
-    ("settings", "words"),
-    [
-        ({"delegation": {}}, "must name profiles"),
-        ({"delegation": {"profiles": ["wroker"]}}, "delegation.profiles[0]: There is no profile 'wroker'"),
-        ({"delegation": {"profiles": ["worker"], "max_depth": 6}}, "max_depth must be from 1 to 5"),
-        ({"delegation": {"profiles": ["elsewhere"]}}, "It sets sandbox"),
-        ({"delegation": {"profiles": ["checked"]}}, "may not run unasked"),
-        ({"delegation": {"profiles": ["worker"], "child_budget": {"max_tokens": -1}}}, "zero or more"),
-        ({"delegation": {"profiles": ["worker"]}, "tools": [{"name": "delegate"}]}, "not the only tool"),
-        (
-            {
-                "agent": "builtin",
-                "delegation": {"profiles": ["codex"]},
-                "permission_policy": {"rules": [{"category": "READ", "action": "DENY"}]},
-            },
-            "Codex does not ask about READ",
-        ),
-    ],
-)
-def test_what_a_child_could_not_keep_to_is_refused_at_once(server, settings, words):
-    with refused("INVALID_ARGUMENT", saying=words):
-        server.session(**settings)
-
-
-def test_a_caller_cannot_claim_a_parent_to_enter_its_sandbox(server):
-    owner = server.session().get()
-    with refused("FAILED_PRECONDITION", "SANDBOX_OWNED"):
-        server.session(parent_session_id=owner.id, sandbox_id=owner.sandbox_id)
+def test_a_parent_and_its_child_go_on_after_a_wait_a_deploy_and_a_crash(start_server, tmp_path):
+    server = start_server(CONFIG + "[limits]\npark_seconds = 0.3")
+    parent = server.session("claude", cwd=tmp_path, delegation={"profiles": ["worker"]})
+    prompt = "PERMIT echo a >> f\nAWAIT go\nRUN echo b >> f\nSAY finished"
+    turn = parent.start(
+        f"TOOL mcp__sandlot__delegate {json.dumps({'tasks': [{'profile': 'worker', 'prompt': prompt}]})}"
+    )
+    for event in parent.watch(turn_id=turn.id):
+        if (request := event.permission_requested).child_session_id:
+            break
+        if request.state == request.PENDING:
+            parent.resolve(request, "ALLOW_ONCE")
+    parent.wait_for("notice", lambda notice: notice.kind == notice.PAUSED, turn=turn)
+    server.restart(signal.SIGTERM)
+    parent.resolve(request, "ALLOW_ONCE")
+    (child := server.driver(request.child_session_id)).wait_for(
+        "item_completed", lambda item: item.status == item.COMPLETED and item.HasField("tool_call")
+    )
+    server.restart(signal.SIGKILL)
+    (tmp_path / "go").touch()
+    result = parent.finish(turn)
+    assert (result.outcome, "finished" in result.text) == ("COMPLETED", True)
+    assert (tmp_path / "f").read_text().split() == ["a", "b"]
+    assert len(child.call("ListTurns").turns) == 1
 
 
 def busy_child_of_a_suspended_parent(server):

@@ -89,16 +89,17 @@ def test_an_output_past_the_limit_is_refused_and_the_call_still_waits(server):
     assert "horse" not in answered.output
 
 
-def test_a_crash_of_the_server_closes_the_call(start_server):
+def test_a_call_outlives_a_crash_of_the_server(start_server):
     server = start_server()
-    session = server.session(tools=[DOUBLE])
-    agent = Agent(session)
-    agent.call({"n": 1})
-    session.wait_for("tool_requested")
+    session = server.session("claude", tools=[DOUBLE], permission_policy={"default_action": "ALLOW"})
+    request = session.wait_for(
+        "tool_requested", turn=(turn := session.start('TOOL mcp__sandlot__double {"n": 21}'))
+    )
     server.restart()
-    result = session.finish(agent.turn)
-    assert result.outcome == "FAILED SERVER_RESTART"
-    assert [request.state for request in result.all("tool_resolved")] == [pb.ToolRequest.CANCELLED]
+    session.call("AnswerToolRequest", id=request.id, output="forty-two")
+    result = session.finish(turn)
+    assert (result.outcome, "forty-two" in result.text) == ("COMPLETED", True)
+    assert [request.state for request in result.all("tool_resolved")] == [pb.ToolRequest.ANSWERED]
 
 
 def test_each_run_of_the_agent_has_its_own_secret(server):

@@ -152,6 +152,15 @@ async def test_a_session_is_unsettled_while_it_is_awake_or_has_something_open(st
     assert sorted(await store.unfinished_sessions(0)) == ["awake", "queued"]
 
 
+async def test_a_session_with_a_wake_time_is_unfinished_only_from_then(store):
+    await (await Log(store).create(state="WAITING")).add(turn("turn_queued", "t"))
+    for time_ns, due in (1 << 61, [False, True]), (None, [True, True]):
+        (batch := Batch()).set_wake_time(time_ns)
+        await store.append("s", batch)
+        assert await store.next_wake_time() == time_ns
+        assert [bool(await store.unfinished_sessions(now_ns)) for now_ns in (0, 1 << 61)] == due
+
+
 async def test_resources_keep_their_first_place_and_their_latest_form(store):
     log = await Log(store).create()
     await log.add(item("item_started", "x", "t1"), item("item_started", "y", "t2"), turn("turn_queued", "x"))

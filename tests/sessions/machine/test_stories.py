@@ -300,3 +300,16 @@ def test_a_child_that_waits_is_parked_with_its_parent_and_both_go_on(server):
     finish(parent)
     assert child.ran == {"build": 1} and len(server.sessions) == 2
     assert parent.story()[-1] == child.story()[-1] == "ended COMPLETED"
+
+
+def test_a_parent_that_waits_for_its_child_does_not_stall(server):
+    parent = working(server, delegation={"max_children": 1})
+    parent.agent.delegate("task")
+    server.run()
+    (child,) = parent.children.values()
+    for _ in range(3):
+        child.submit(inputs.Tick(heard=server.seconds))
+        wait(server, LIMITS.stall_seconds - 1)
+    finish(child)
+    finish(parent)
+    assert parent.story() == ["started", "delegate COMPLETED", "ended COMPLETED"]

@@ -53,6 +53,12 @@ class Handshake:
     def _speaks_http(self) -> bool:
         return bool(table(self.capabilities.get("mcpCapabilities")).get("http"))
 
+    @property
+    def resume_method(self) -> str:
+        if table(self.capabilities.get("sessionCapabilities")).get("resume") not in (None, False):
+            return "session/resume"
+        return "session/load" if self.capabilities.get("loadSession") else ""
+
     def _open(self) -> None:
         servers = [_mcp_server(server, self._speaks_http()) for server in self.wanted.mcp_servers]
         params = {"cwd": self.wanted.cwd, "mcpServers": servers, **self._options}
@@ -60,10 +66,8 @@ class Handshake:
             self._rpc.request("session/new", params, self._opened, self._not_opened)
             return
         params["sessionId"] = self.session_id
-        if table(self.capabilities.get("sessionCapabilities")).get("resume") not in (None, False):
-            self._rpc.request("session/resume", params, self._opened, self._not_opened)
-        elif self.capabilities.get("loadSession"):
-            self._rpc.request("session/load", params, self._opened, self._not_opened)
+        if self.resume_method:
+            self._rpc.request(self.resume_method, params, self._opened, self._not_opened)
         else:
             self._out.forget("The agent offers neither session/resume nor session/load.")
 

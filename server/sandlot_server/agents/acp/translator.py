@@ -269,7 +269,8 @@ class AcpTranslator(Translator):
         return selector.current if selector else self.setup.session.model
 
     def _remember(self) -> None:
-        self.out.remember(json.dumps([self.handshake.session_id, self._cost.total]))
+        if self.handshake.resume_method:
+            self.out.remember(json.dumps([self.handshake.session_id, self._cost.total]))
 
 
 def _read_token(token: str) -> tuple[str, float]:
