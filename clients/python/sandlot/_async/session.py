@@ -157,7 +157,7 @@ class Session:
             id=request_id,
             decision=decision,
             message=message,
-            updated_input_json=_inputs.as_json(updated_input),
+            updated_input_json=_inputs.as_json(updated_input) or "",
             on_behalf_of=on_behalf_of,
         )
         return await self._calls.unary(self._stub.ResolvePermissionRequest, request)
