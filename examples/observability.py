@@ -39,5 +39,5 @@ with HTTPServer(("127.0.0.1", 0), Receiver) as receiver, tempfile.NamedTemporary
         client.create_session(agent="codex", endpoint="scripted").run("SAY Hello.")
         receiver.handle_request()
         for line in urlopen(f"http://{metrics}/metrics").read().decode().splitlines():
-            if line.startswith("gen_ai_client_token_usage_sum"):
+            if line.startswith("gen_ai_client_inference_usage"):
                 print(line)

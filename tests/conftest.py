@@ -1,4 +1,3 @@
-import asyncio
 import functools
 import os
 import signal
@@ -40,22 +39,6 @@ def stand_ins():
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
-
-
-@pytest.fixture
-async def grpc_loop():
-    """For tests that use grpc.aio, which reports here the late answers to an earlier test's closed loop."""
-    loop = asyncio.get_running_loop()
-    report = loop.get_exception_handler()
-
-    def report_others(loop, context):
-        late = str(context.get("exception")) == "Event loop is closed"
-        if not (late and "PollerCompletionQueue" in context["message"]):
-            report(loop, context)
-
-    loop.set_exception_handler(report_others)
-    yield
-    loop.set_exception_handler(report)
 
 
 @pytest.fixture(scope="session")

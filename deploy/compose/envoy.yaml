@@ -11,6 +11,11 @@ static_resources:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: sandlot
                 stream_idle_timeout: 0s  # a watch may be quiet for as long as it likes
+                http2_protocol_options: &flow_control
+                  # Streams that nobody reads must not use up the window that they share with the others.
+                  max_concurrent_streams: 1024
+                  initial_stream_window_size: 1048576
+                  initial_connection_window_size: 2147483647
                 route_config:
                   virtual_hosts:
                     - name: sandlot
@@ -51,4 +56,4 @@ static_resources:
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
-          explicit_http_config: {http2_protocol_options: {}}
+          explicit_http_config: {http2_protocol_options: *flow_control}

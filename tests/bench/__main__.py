@@ -9,6 +9,7 @@ from tests.bench import peer, throughput
 from tests.bench.checkpoint import checkpoint
 from tests.bench.first_answer import first_answer
 from tests.bench.fork import fork
+from tests.bench.heavy import heavy
 from tests.bench.history import history
 from tests.bench.parked import parked
 from tests.bench.postgres import postgres
@@ -19,7 +20,7 @@ ROWS = {
     row.__name__: row
     for row in (
         *(throughput.burst, throughput.fan_out, throughput.many_sessions, throughput.latency),
-        *(first_answer, relay, start_up, history, parked, checkpoint, fork, postgres),
+        *(first_answer, relay, start_up, history, parked, checkpoint, fork, postgres, heavy),
     )
 }
 

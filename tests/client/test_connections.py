@@ -86,7 +86,6 @@ def private(tmp_path):
 
 
 @pytest.mark.anyio
-@pytest.mark.usefixtures("grpc_loop")
 async def test_cancelling_a_call_with_anyio_ends_it_and_nothing_else(server):
     sleepers = Sleepers()
     async with aio.connect(server.address, token=server.token) as client:
@@ -153,3 +152,38 @@ def test_an_embedded_server_dies_with_its_program_and_leaves_no_files(private, t
         parent.kill()
     until(lambda: not folder.exists())
     until(lambda: has_ended(server))
+
+
+LEAVES_STREAMS_OPEN = """
+import asyncio, sys
+from sandlot import aio
+
+async def main(clients):
+    async with aio.connect(sys.argv[1], token=sys.argv[2]) as client:
+        clients.append(client)  # which keeps gRPC's poller alive into the next loop
+        session = await client.session(sys.argv[3])
+        for watch in (watches := [session.watch() for _ in range(10)]):
+            await anext(watch)
+        await watches[0].aclose()
+
+clients = []
+for _ in range(60):
+    asyncio.run(main(clients))
+"""
+
+
+def test_one_event_loop_after_another_logs_nothing(server):
+    command = [sys.executable, "-c", LEAVES_STREAMS_OPEN, server.address, server.token, server.session().id]
+    done = subprocess.run(command, capture_output=True, text=True, env={})
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_every_duration_is_seconds_or_a_timedelta(connect, server):
+    client = connect(server)
+    for given in 60, 60.0, timedelta(minutes=1):
+        assert client.create_token(ttl=given).expire_time.seconds > 0
+        session = client.create_session("fake", permission_policy={"timeout": given})
+        assert session.info.permission_policy.timeout.seconds == 60
+        assert session.sandbox().exec("echo ran", timeout=given).stdout == "ran\n"
+    with pytest.raises(sandlot.InvalidArgument, match="number of seconds"):
+        client.create_token(ttl="60s")

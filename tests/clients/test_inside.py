@@ -50,7 +50,6 @@ def test_through_the_e2b_sdk_a_server_starts_and_a_broken_stream_loses_nothing(i
 
 
 @pytest.mark.anyio
-@pytest.mark.usefixtures("grpc_loop")
 async def test_through_a_command_the_server_outlives_its_client(inner):
     async with sandlot.aio.inside(inner) as client:
         session = await client.create_session(agent=FAKE)

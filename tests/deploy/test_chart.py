@@ -59,6 +59,12 @@ def test_its_pods_meet_the_restricted_standard(api, pod):
     assert namespace["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] == "restricted"
 
 
+def test_a_mesh_sidecar_outlasts_the_drain(pod):
+    annotations = pod["metadata"]["annotations"]
+    seconds = int(annotations["proxy.istio.io/config"].removeprefix("terminationDrainDuration: ").rstrip("s"))
+    assert 300 < seconds <= pod["spec"]["terminationGracePeriodSeconds"]
+
+
 def test_its_services_and_its_budget_select_its_pods(api, pod):
     services = api.call("GET", "/api/v1/namespaces/agents/services").json()["items"]
     [budget] = api.call("GET", "/apis/policy/v1/namespaces/agents/poddisruptionbudgets").json()["items"]

@@ -52,6 +52,19 @@ def test_a_store_that_is_too_large_loses_the_longest_unused_and_no_more(start_se
     assert listed(server) == [newest.id, oldest.id]
 
 
+def test_nothing_goes_in_vain_and_no_parked_turn_goes_at_all(start_server):
+    server = start_server(
+        "[limits]\npark_seconds = 0.01\n[retention]\nmax_bytes = 2_000_000\ncheck_seconds = 0.05"
+    )
+    (suspended := server.session()).call("SuspendSession")
+    parked = server.session()
+    parked.start("PERMIT", attachments=[{"data": bytes(3_000_000)}])
+    parked.wait_for("notice", lambda notice: notice.kind == notice.PAUSED)
+    warnings = server.log.count("none is deleted")
+    until(lambda: server.log.count("none is deleted") > warnings + 2)
+    assert listed(server) == [parked.id, suspended.id]
+
+
 def test_delete_leaves_no_trace_and_gives_the_space_back(start_server):
     server, mark = start_server(), "unmistakable"
     kept, session = server.session(), server.session(labels={"about": mark})

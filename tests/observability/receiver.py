@@ -11,6 +11,7 @@ class Receiver:
     def __init__(self):
         self.posts = []
         self.status = lambda body: 200  # None: never answer
+        self.reply_headers = {}
         self._closing = threading.Event()
         receiver = self
 
@@ -25,6 +26,8 @@ class Receiver:
                 self.send_response(status)
                 self.send_header("location", "/elsewhere")
                 self.send_header("content-length", "0")
+                for name, value in receiver.reply_headers.items():
+                    self.send_header(name, value)
                 self.end_headers()
 
             def log_message(self, *_):

@@ -42,10 +42,11 @@ def posted_spans(receiver):
 def posted_tokens(receiver):
     parse = metrics_service_pb2.ExportMetricsServiceRequest.FromString
     metrics = metrics_in(parse(post.body) for post in receiver.accepted("/v1/metrics"))
-    points = [
-        (attributes(each), each.sum) for each in metrics["gen_ai.client.token.usage"].histogram.data_points
-    ]
-    return {(by["gen_ai.agent.name"], by["gen_ai.token.type"]): count for by, count in points}
+    return {
+        (attributes(point)["gen_ai.agent.name"], kind): point.as_int
+        for kind in ("input", "output")
+        for point in metrics[f"gen_ai.client.inference.usage.{kind}_tokens"].sum.data_points
+    }
 
 
 def named(spans, start):
@@ -160,7 +161,7 @@ def test_content_on_request_over_grpc_and_a_turn_cut_by_a_crash(start_server):
     assert attributes(cut)["error.type"] == "PROVIDER"
     assert server.stop() == 0
     collector.stop(None)
-    assert "gen_ai.client.operation.duration" in metrics_in(metrics.requests)
+    assert "gen_ai.invoke_agent.duration" in metrics_in(metrics.requests)
     assert not any(b"a-hidden-value" in request.SerializeToString() for request in traces.requests)
 
 
@@ -184,11 +185,11 @@ def test_prometheus_and_a_collector_that_never_answers(start_server, receiver):
             each.value for each in samples if each.name == name and labels.items() <= each.labels.items()
         )
 
-    assert value("gen_ai_client_operation_duration_seconds_count") == 2
-    assert value("gen_ai_client_operation_duration_seconds_count", error_type="PROVIDER") == 1
-    assert value("gen_ai_client_token_usage_sum", gen_ai_token_type="output", gen_ai_agent_name="fake") == 30
+    assert value("gen_ai_invoke_agent_duration_seconds_count") == 2
+    assert value("gen_ai_invoke_agent_duration_seconds_count", error_type="PROVIDER") == 1
+    assert value("gen_ai_client_inference_usage_output_tokens_total", gen_ai_agent_name="fake") == 30
     assert value("sandlot_cost_total") == 0.25
-    assert value("sandlot_tool_duration_seconds_count", sandlot_tool_status="COMPLETED") == 1
+    assert value("gen_ai_execute_tool_duration_seconds_count", sandlot_tool_status="COMPLETED") == 1
     assert value("sandlot_request_duration_seconds_count", sandlot_request_state="RESOLVED") == 1
     assert value("sandlot_turn_queue_duration_seconds_count") == 2
     assert value("sandlot_notices_total", sandlot_notice_kind="BACKOFF") == 1

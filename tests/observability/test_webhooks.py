@@ -73,6 +73,21 @@ def test_a_call_of_the_callers_own_tool_is_delivered(start_server, receiver):
     )
 
 
+@pytest.mark.parametrize(
+    ("status", "headers"), [(410, {}), (429, {"retry-after": "600"}), (503, {"retry-after": "600"})]
+)
+def test_a_receiver_that_is_gone_or_asks_for_a_pause_is_left_alone(start_server, receiver, status, headers):
+    with closing(Receiver()) as failing:
+        server = start_server(hook("all", receiver.url) + hook("other", failing.url), env=ENV)
+        receiver.status, receiver.reply_headers, failing.status = lambda _: status, headers, lambda _: 500
+        turns = {server.session().run("SAY hi").turn.id for _ in range(2)}
+        until(lambda: len(failing.posts) > 20)  # so long, it would have been tried again
+    assert len(receiver.posts) == 1
+    receiver.status = lambda _: 200
+    server.restart()
+    until(lambda: turn_ids(receiver) == turns)
+
+
 def test_a_crash_loses_none_and_repeats_none_that_was_settled(start_server, receiver):
     server = start_server(hook("all", receiver.url), env=ENV)
     session, deleted = server.session(), server.session()

@@ -33,7 +33,7 @@ def _agents():
         ),
         (
             "observability",
-            ["turn.ended Hello.", "gen_ai_client_token_usage_sum", "gen_ai_client_token_usage_sum"],
+            ["turn.ended Hello.", "usage_input_tokens_total", "usage_output_tokens_total"],
         ),
     ],
 )

@@ -3,10 +3,13 @@
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 
 import grpc
 import pytest
 
+import sandlot
 from sandlot import v1 as pb
 from tests.gateway.certificates import self_signed
 from tests.support import archives
@@ -149,3 +152,20 @@ def test_replicas_forward_over_mutual_tls(cluster, tmp_path, monkeypatch):
     )
     owner, other = cluster.start(2, config)
     assert other.driver(owner.session().id).ask("SAY private") == "private"
+
+
+def test_downloads_that_nobody_reads_do_not_freeze_the_balancer(cluster):
+    [server] = cluster.start(1, http=True)
+    sandbox_id = (session := server.session()).get().sandbox_id
+    session.ask("RUN head -c 300000000 /dev/zero > large")
+    host, port = (address := cluster.balancer()).split(":")
+    headers = {"authorization": f"Bearer {server.token}"}
+    unread = [cluster.enter_context(closing(HTTPConnection(host, int(port), timeout=20))) for _ in range(6)]
+    replies = []
+    for connection in unread:
+        connection.request("GET", f"/v1/sandboxes/{sandbox_id}/files:read?path=large", headers=headers)
+        replies.append(connection.getresponse())
+        assert replies[-1].status == 200
+    with sandlot.connect(address, token=server.token, retry_for=0) as client:
+        events = client.session(session.id).run("BIG 30000000")
+        assert sum(len(event.item_delta.text) for event in events) == 30_000_000

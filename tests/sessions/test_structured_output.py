@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from sandlot_server.settings.structured_output import Mismatch, extract
+from sandlot_server.settings import schema_worker
 from tests.support.driver import refused
 
 SCHEMA = json.dumps({"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]})
@@ -18,7 +18,7 @@ SCHEMA = json.dumps({"type": "object", "properties": {"n": {"type": "integer"}},
     ],
 )
 def test_the_value_is_found_in_prose_and_fences(message):
-    assert extract(message, SCHEMA) == '{"n": 1}'
+    assert schema_worker.extract(message, SCHEMA) == ('{"n": 1}', "")
 
 
 @pytest.mark.parametrize(
@@ -26,14 +26,28 @@ def test_the_value_is_found_in_prose_and_fences(message):
     [
         ("", "no JSON"),
         ('{"n": NaN}', "no JSON"),
-        ('{"n": "1"}', r"at \$.n, '1' is not"),
+        ('{"n": "1"}', 'at $.n, "1" is not'),
         ("[" * 9999, "no JSON"),
     ],
     ids=["empty", "NaN", "wrong type", "deep"],
 )
 def test_a_mismatch_says_what_is_wrong(message, mistake):
-    with pytest.raises(Mismatch, match=mistake):
-        extract(message, SCHEMA)
+    assert mistake in schema_worker.extract(message, SCHEMA)[1]
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"pattern": r"^\p{L}+(?<y>\d)$"}, "é1", "11"),
+        ({"pattern": r"^\d+$"}, "12", "12\n"),
+        ({"multipleOf": 0.01}, 19.99, 19.995),
+        ({"$defs": {"a": {"$id": "urn:name", "type": "string"}}, "$ref": "urn:name"}, "a", 1),
+        ({"$schema": "http://json-schema.org/schema#", "type": "string", "format": "email"}, "a", 1),
+    ],
+)
+def test_a_schema_means_what_its_own_specification_says(schema, good, bad):
+    mistakes = [schema_worker.mistake(json.dumps(value), json.dumps(schema)) for value in (good, bad)]
+    assert list(map(bool, mistakes)) == [False, True]
 
 
 def test_the_agent_is_shown_the_schema_for_that_turn_only(server):

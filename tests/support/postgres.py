@@ -40,24 +40,24 @@ class Postgres:
         self._fsync = fsync
         debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
         self._programs = find("initdb", "install the package postgresql", debian).resolve().parent
-        self._folder, self._process, self._numbers = folder, None, itertools.count()
+        self.folder, self._process, self._numbers = folder, None, itertools.count()
         self.port = free_port()
         self.url = self._url("postgres")
-        self._options = {"cwd": folder, "env": {"LC_ALL": "C"}}
+        self.options = {"cwd": folder, "env": {"LC_ALL": "C"}}
         (folder / "password").write_text(PASSWORD)
         if os.geteuid() == 0:  # which PostgreSQL refuses to run as
             user = pwd.getpwnam("nobody")
             for path in (folder, folder / "password"):
                 os.chown(path, user.pw_uid, user.pw_gid)
-            self._options |= {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
+            self.options |= {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
         settings = "--username=sandlot --pwfile=password --auth=scram-sha-256 --encoding=UTF8 --no-sync"
         self._run("initdb", *settings.split(), "data").check_returncode()
 
     def start(self):
         flags = f"-D data -h 127.0.0.1 -p {self.port} --fsync={self._fsync} --unix_socket_directories="
         command = [self._programs / "postgres", *flags.split()]
-        with (log := self._folder / "log").open("a") as output:
-            self._process = subprocess.Popen(command, stdout=output, stderr=output, **self._options)
+        with (log := self.folder / "log").open("a") as output:
+            self._process = subprocess.Popen(command, stdout=output, stderr=output, **self.options)
         until(
             lambda: self._process.poll() is not None or not self._run("pg_isready", "-d", self.url).returncode
         )
@@ -72,6 +72,17 @@ class Postgres:
     def restart(self, number=signal.SIGINT):
         self.stop(number)
         self.start()
+
+    def enable_tls(self):
+        """Returns its certificate, which signs itself."""
+        request = (
+            "req -x509 -newkey rsa:2048 -nodes -keyout data/server.key -out data/server.crt -subj /CN=db"
+        )
+        command = [find("openssl", "install the package openssl"), *request.split()]
+        subprocess.run([*command, "-addext", "subjectAltName=IP:127.0.0.1"], check=True, **self.options)
+        self.sql("ALTER SYSTEM SET ssl = on")
+        self.restart()
+        return self.folder / "data/server.crt"
 
     def new_database(self):
         name = f"test{next(self._numbers)}"
@@ -88,4 +99,4 @@ class Postgres:
 
     def _run(self, program, *arguments):
         command = [self._programs / program, *arguments]
-        return subprocess.run(command, capture_output=True, text=True, **self._options)
+        return subprocess.run(command, capture_output=True, text=True, **self.options)

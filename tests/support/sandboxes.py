@@ -28,16 +28,19 @@ class FileRecords:
         self._folder.mkdir(parents=True, exist_ok=True)
 
     async def put_record(self, kind, key, value):
-        (self._folder / key).write_bytes(value)
+        (self._folder / kind).mkdir(exist_ok=True)
+        (self._folder / kind / key).write_bytes(value)
 
     async def get_record(self, kind, key):
-        return (self._folder / key).read_bytes() if (self._folder / key).exists() else None
+        return file.read_bytes() if (file := self._folder / kind / key).exists() else None
 
     async def list_records(self, kind, after="", limit=1000):
-        return [(p.name, p.read_bytes()) for p in sorted(self._folder.iterdir()) if p.name > after][:limit]
+        return [(p.name, p.read_bytes()) for p in sorted(self._folder.glob(f"{kind}/*")) if p.name > after][
+            :limit
+        ]
 
     async def delete_record(self, kind, key):
-        (self._folder / key).unlink()
+        (self._folder / kind / key).unlink(missing_ok=True)
 
 
 def workspaces_in(data_dir, environ=(), **config):

@@ -66,7 +66,6 @@ def test_an_agent_calls_functions_and_sees_their_errors(server, agent):
 
 
 @pytest.mark.anyio
-@pytest.mark.usefixtures("grpc_loop")
 async def test_the_asyncio_client_runs_each_call_once_and_a_rule_still_applies(server):
     calls = []
 

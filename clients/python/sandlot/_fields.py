@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -12,8 +13,18 @@ M = TypeVar("M", bound=Message)
 
 
 def message(kind: type[M], fields: Mapping[str, Any]) -> M:
-    _check(kind.DESCRIPTOR, fields, "")
-    return kind(**fields)
+    return kind(**_checked(kind.DESCRIPTOR, fields, ""))
+
+
+def duration(value: float | timedelta, name: str) -> timedelta:
+    """Every duration may be given in seconds."""
+    if isinstance(value, timedelta):
+        return value
+    try:
+        return timedelta(seconds=value)
+    except (TypeError, ValueError, OverflowError):
+        message = f"'{name}' cannot be {value!r}. Give a number of seconds, or a timedelta."
+        raise InvalidArgument("MALFORMED_REQUEST", message) from None
 
 
 def paths(descriptor: Any, fields: Mapping[str, Any]) -> Iterator[str]:
@@ -29,26 +40,29 @@ def paths(descriptor: Any, fields: Mapping[str, Any]) -> Iterator[str]:
             yield name
 
 
-def _check(descriptor: Any, fields: Mapping[str, Any], prefix: str) -> None:
+def _checked(descriptor: Any, fields: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    checked = {}
     for name, value in fields.items():
         if (field := descriptor.fields_by_name.get(name)) is None:
             remedy = _suggest(str(name), descriptor.fields_by_name)
             raise InvalidArgument("UNKNOWN_FIELD", f"The key '{prefix}{name}' is unknown. {remedy}")
-        items = (
-            {f"[{at}]": item for at, item in enumerate(value)}
-            if isinstance(value, list | tuple)
-            else {"": value}
-        )
-        for index, item in items.items():
-            if (
-                isinstance(item, Mapping)
-                and field.message_type
-                and not field.message_type.GetOptions().map_entry
-            ):
-                _check(field.message_type, item, f"{prefix}{name}{index}.")
-            elif isinstance(item, str) and field.enum_type and item not in field.enum_type.values_by_name:
-                remedy = _suggest(item, field.enum_type.values_by_name)
-                raise InvalidArgument("MALFORMED_REQUEST", f"'{prefix}{name}' cannot be {item!r}. {remedy}")
+        if isinstance(value, list | tuple):
+            checked[name] = [_value(field, item, prefix, f"[{at}]") for at, item in enumerate(value)]
+        else:
+            checked[name] = _value(field, value, prefix)
+    return checked
+
+
+def _value(field: Any, item: Any, prefix: str, index: str = "") -> Any:
+    inner, name = field.message_type, prefix + field.name
+    if isinstance(item, Mapping) and inner and not inner.GetOptions().map_entry:
+        return _checked(inner, item, f"{name}{index}.")
+    if inner and inner.full_name == "google.protobuf.Duration" and isinstance(item, int | float | str):
+        return duration(item, name)  # type: ignore[arg-type]
+    if isinstance(item, str) and field.enum_type and item not in field.enum_type.values_by_name:
+        remedy = _suggest(item, field.enum_type.values_by_name)
+        raise InvalidArgument("MALFORMED_REQUEST", f"'{name}' cannot be {item!r}. {remedy}")
+    return item
 
 
 def _suggest(given: str, choices: Iterable[str]) -> str:

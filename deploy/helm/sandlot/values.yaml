@@ -1,6 +1,6 @@
 # Required: the image that you built from deploy/Dockerfile.
 image: ""
-imagePullSecrets: []
+imagePullSecrets: []  # sandboxes' pods get them too, so put a copy of each in their namespace
 
 # Required: a Secret of yours whose keys become the server's variables. It must have SANDLOT_STORE,
 # SANDLOT_TOKEN and SANDLOT_SECRETS_KEY, and may have model keys such as ANTHROPIC_API_KEY.

@@ -1,14 +1,15 @@
 """Builds the values that must look the same whichever agent they come from."""
 
-import difflib
 import posixpath
 import re
 
 from sandlot import v1 as pb
+from sandlot_server.agents.diffs import hunks_between
 from sandlot_server.errors import FailedPrecondition
 from sandlot_server.models.failures import output_limit as output_limit
 from sandlot_server.models.failures import provider_error as provider_error
 
+_MAX_DIFFED_CHARS, _MAX_DIFFED_LINES = 8 << 20, 200_000
 _STEP_STATUSES = {
     "in_progress": pb.Plan.Step.IN_PROGRESS,
     "inProgress": pb.Plan.Step.IN_PROGRESS,
@@ -38,21 +39,18 @@ def hunks_of(patch: str) -> str:
 
 def change_from_texts(path: str, before: str | None, after: str | None, cwd: str) -> pb.FileChange:
     """A change between two texts, where None is no file."""
-    lines = list(difflib.unified_diff(_lines(before), _lines(after)))[2:]
-    hunks = "".join(
-        line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines
-    )
     kind = pb.FileChange.MODIFIED
     if before is None:
         kind = pb.FileChange.ADDED
     elif after is None:
         kind = pb.FileChange.DELETED
-    return change_from_hunks(path, kind, hunks, cwd)
-
-
-def _lines(text: str | None) -> list[str]:
-    # Not splitlines, which also breaks at form feeds and carriage returns.
-    return re.findall(r"[^\n]*\n|[^\n]+", text or "")
+    texts = before or "", after or ""
+    if (
+        max(map(len, texts)) > _MAX_DIFFED_CHARS
+        or max(text.count("\n") for text in texts) > _MAX_DIFFED_LINES
+    ):
+        return pb.FileChange(path=workspace_path(path, cwd), kind=kind, omission=pb.FileChange.TOO_LARGE)
+    return change_from_hunks(path, kind, hunks_between(*texts), cwd)
 
 
 def plan_step(text: str, status: str) -> pb.Plan.Step:

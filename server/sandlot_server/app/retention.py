@@ -27,11 +27,16 @@ async def enforce_forever(registry: Registry, retention: Retention) -> None:
 async def _enforce(registry: Registry, retention: Retention) -> None:
     store = registry.services.store
     kept: set[str] = set()
+    max_bytes = retention.max_bytes
+    if max_bytes and await store.size() > max_bytes and (in_use := await store.size_in_use()) > max_bytes:
+        message = "sessions in use alone are over retention.max_bytes, so none is deleted for its sake"
+        logger.warning(message, extra={"bytes": in_use})
+        max_bytes = None
     while oldest := [each for each in await store.sessions_by_age(len(kept) + 1) if each.id not in kept]:
         session = oldest[0]
         age_days = (time.time_ns() - session.update_time.ToNanoseconds()) / 86_400e9
         too_old = retention.max_age_days and age_days > retention.max_age_days
-        if not (too_old or (retention.max_bytes and await store.size() > retention.max_bytes)):
+        if not (too_old or (max_bytes and await store.size() > max_bytes)):
             return
         try:
             if await children_of(store, session.id):  # they are newer or in use, and would go with it

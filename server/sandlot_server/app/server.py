@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from sandlot_server.app.replica import Replica
 
 _CANCEL_SECONDS = 10
+_SWITCH_SECONDS = 0.0005  # the event loop waits this long for a busy thread, after each of its system calls
 _MIN_MASKED_LENGTH = 12  # a shorter key of the server's is a stand-in such as "dummy", and an ordinary word
 
 logger = logging.getLogger(__name__)
@@ -154,6 +155,7 @@ async def _open_services(stack: AsyncExitStack, options: Options, token: str | N
         *proxy_passwords(environ),
     )
     known_secrets = tuple(key for key in keys if len(key) >= _MIN_MASKED_LENGTH)
+    sys.setswitchinterval(_SWITCH_SECONDS)
     configure_logging(options.log_level, Masker(known_secrets).text)
     catalog = Catalog(config.agents, _locations.agents_dir(), environ)
     store, workspaces = await storage.open_storage(

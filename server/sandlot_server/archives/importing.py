@@ -10,7 +10,6 @@ from typing import IO
 
 import anyio
 import msgspec
-from google.protobuf import proto
 from google.protobuf.message import DecodeError
 
 from sandlot import v1 as pb
@@ -33,7 +32,7 @@ _MEMBER = re.compile(
     r"manifest\.json|workspace\.tar|events|contents/[0-9a-f]{32}|snapshots/[\w-]{1,128}", re.ASCII
 )
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-_MAX_MEMBER_BYTES = 512 << 20  # of those that are read whole
+_MAX_CONTENT_BYTES, _MAX_JSON_BYTES = 512 << 20, 16 << 20  # these members are read whole
 _MAX_LEFT_OUT = 100
 # zipfile raises a RuntimeError for the features that we never use, such as encryption.
 _DAMAGE = (
@@ -61,8 +60,8 @@ async def import_session(registry: Registry, pieces: AsyncIterator[pb.ImportSess
         request = request or pb.ImportSessionRequest()
         request.archive.data = digest.digest()  # so that the request stands for the whole upload
         try:
-            archive = zipfile.ZipFile(file)
-            manifest, session = _read_manifest(services, archive)
+            archive = await anyio.to_thread.run_sync(zipfile.ZipFile, file)
+            manifest, session = await anyio.to_thread.run_sync(_read_manifest, services, archive)
             session.id = chosen_id(request.id or session.id, "ses")
             await registry.exclusively(
                 session.id, lambda: _import(services, request, archive, manifest, session)
@@ -78,7 +77,8 @@ def _read_manifest(services: Services, archive: zipfile.ZipFile) -> tuple[Manife
         # Reading such a member would raise an OSError, which could not be told from a failing disk.
         if member.compress_type not in _METHODS or not 0 <= member.header_offset < archive.start_dir:
             raise damaged(f"{member.filename[:200]!r} cannot be read")
-        if member.filename not in ("events", WORKSPACE) and member.file_size > _MAX_MEMBER_BYTES:
+        most = _MAX_CONTENT_BYTES if member.filename.startswith("contents/") else _MAX_JSON_BYTES
+        if member.filename not in ("events", WORKSPACE) and member.file_size > most:
             raise damaged(f"{member.filename[:200]!r} is too large")
     _check_size(services, sum(member.file_size for member in archive.infolist()))
     data = archive.read("manifest.json")
@@ -119,7 +119,7 @@ async def _import(
     if request.endpoint:
         choices.use_endpoint(session, request.endpoint)
     session.secret_names[:] = sorted(secrets)
-    validation.validate_session(services, session, secrets, need_keys=False)  # over HTTP they come later
+    await validation.check_session(services, session, secrets, need_keys=False)  # over HTTP they come later
     note.sealed_secrets = services.vault.seal_secrets(secrets)
 
     head, names = session.last_sequence, set(archive.namelist())
@@ -143,7 +143,7 @@ async def _import(
                 await draft.add_note(notes.snapshot_note(key), notes.encode(snapshot))
             elif kind == "contents":
                 data = await anyio.to_thread.run_sync(archive.read, name)
-                if content_id(data) != key:
+                if await anyio.to_thread.run_sync(content_id, data) != key:
                     raise damaged(f"{name} was changed")
                 await draft.add_content(key, data)
         expected = {f"contents/{id_}" for id_ in needed} | {f"snapshots/{note.latest_snapshot}"} - {
@@ -170,8 +170,13 @@ def _shortened(names: list[str]) -> list[str]:
 
 
 def _events(log: IO[bytes]) -> Iterator[pb.Event]:
-    while (event := proto.parse_length_prefixed(pb.Event, log)) is not None:  # type: ignore[arg-type]
-        yield event
+    while prefix := log.read(1):  # a varint, and three bytes hold any event's length
+        while prefix[-1] & 0x80 and len(prefix) < 3:
+            prefix += log.read(1) or b"\xff"
+        size = sum((byte & 0x7F) << 7 * at for at, byte in enumerate(prefix))
+        if prefix[-1] & 0x80 or size > 1 << 20 or len(data := log.read(size)) < size:
+            raise damaged("an event is cut short, or over 1 MiB")
+        yield pb.Event.FromString(data)
 
 
 async def _copy_events(events: Iterator[pb.Event], head: int, draft: Draft) -> set[str]:
@@ -179,11 +184,7 @@ async def _copy_events(events: Iterator[pb.Event], head: int, draft: Draft) -> s
     needed: set[str] = set()
     open_turns: set[str] = set()
     for event in events:
-        if (
-            event.sequence != draft.sequence + 1
-            or not event.WhichOneof("payload")
-            or event.ByteSize() > 1 << 20
-        ):
+        if event.sequence != draft.sequence + 1 or not event.WhichOneof("payload"):
             raise damaged(f"event {draft.sequence + 1} is missing or malformed")
         if event.HasField("turn_queued") or event.HasField("turn_started"):
             open_turns.add(event.turn_id)
@@ -191,6 +192,7 @@ async def _copy_events(events: Iterator[pb.Event], head: int, draft: Draft) -> s
             open_turns.discard(event.turn_id)
         needed.update(content_ids(event))
         await draft.add_event(event)
+        await anyio.lowlevel.checkpoint()
     # An open turn would be run, and importing must run nothing.
     if draft.sequence != head or open_turns:
         raise damaged("its log is incomplete")

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import AsyncIterator
 
+import anyio
 from google.protobuf.json_format import MessageToDict
 
 from sandlot import v1 as pb
@@ -26,7 +27,7 @@ async def as_markdown(store: Store, session_id: str) -> AsyncIterator[bytes]:
     yield f"# Session {session.id}\n".encode()
     rewound, turn_id = await _rewound_turns(store, session), ""
     async for item in _whole_items(store, session):
-        paragraphs = _paragraphs(item)
+        paragraphs = await anyio.to_thread.run_sync(_paragraphs, item)
         if item.turn_id and item.turn_id != turn_id:
             yield await _changed_files(store, session_id, turn_id)
             turn_id = item.turn_id
@@ -106,7 +107,11 @@ def _paragraphs(item: pb.Item) -> list[str]:
 
 def _prose(text: str) -> str:
     """Markdown as it was written, but with no HTML, and no image that a viewer would fetch."""
-    parts = re.split(r"(?ms)(^```[^`\n]*\n.*?^```$|`[^`\n]+`)", text)
+    # Past the last closing fence, each opening one would start a search to the end.
+    fenced = len(text) if text.endswith("\n```") else text.rfind("\n```\n") + 1
+    fenced += 3 if 0 < fenced < len(text) else 0
+    parts = re.split(r"(?ms)(^```[^`\n]*\n.*?^```$|`[^`\n]+`)", text[:fenced])
+    parts += ["", *re.split(r"(`[^`\n]+`)", text[fenced:])]
     parts[::2] = [part.replace("<", "&lt;").replace("![", "!\\[") for part in parts[::2]]
     return "".join(parts)
 

@@ -128,6 +128,7 @@ class KubernetesConfig(Section, frozen=True):
     namespace: str = "sandlot-sandboxes"
     runtime_class: str = ""
     storage_class: str = ""
+    image_pull_secrets: tuple[str, ...] = ()  # in that namespace
     volume_bytes: Count = 10240 * MIB
 
 
@@ -138,6 +139,8 @@ class SandboxesConfig(Section, frozen=True):
     readable: tuple[Path, ...] = ()  # more for a local sandbox to see
     writable: tuple[Path, ...] = ()
     images: dict[str, str] = field(default_factory=dict)  # by provider, for sandboxes that name none
+    memory_bytes: Annotated[int, Meta(ge=16 * MIB)] | None = None  # for sandboxes that set none
+    max_processes: Annotated[int, Meta(ge=8, le=1 << 22)] = 4096
     remote_folder: Annotated[str, Meta(pattern=r"^(/[\w@+-][\w.@+-]*)+$")] = "/var/tmp/sandlot"  # inside them
     lifetime_seconds: Count = 300  # how long a remote sandbox runs on after the server has died
     kubernetes: KubernetesConfig = KubernetesConfig()

@@ -1,8 +1,7 @@
 """Keeps known secret values out of what is stored and shown."""
 
 import json
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from mmap import mmap
 from traceback import format_exception
@@ -17,6 +16,7 @@ MIN_SECRET_LENGTH = 6  # anything shorter turns up in ordinary text
 _MIN_LINE_LENGTH = 20
 _MIN_BEGINNING_LENGTH = 4
 _MIN_DISTINCTIVE_LENGTH = 16
+_MAX_UNINDEXED_FORMS = 32
 
 
 class Masker:
@@ -33,10 +33,14 @@ class Masker:
             (form for form in forms if len(form) >= MIN_SECRET_LENGTH), key=len, reverse=True
         )
         self._encoded = [form.encode(errors="replace") for form in self._forms]
-        self._pattern = re.compile("|".join(map(re.escape, self._forms)) or "(?!)")
+        self._index = None
+        if len(self._forms) > _MAX_UNINDEXED_FORMS:
+            from sandlot_server.masking.index import Index
+
+            self._index = Index(self._forms)
 
     def found_in(self, data: bytes) -> bool:
-        return any(form in data for form in self._encoded)
+        return any(form in data for form in self._candidates_in_bytes(data))
 
     def may_span_pages(self, data: bytes) -> bool:
         """Like `found_in`, for a database, which splits a long value anywhere."""
@@ -50,15 +54,14 @@ class Masker:
 
     def spans(self, data: bytes | mmap) -> list[tuple[int, int]]:
         """Where each secret begins and ends."""
-        found = (re.finditer(re.escape(form), data) for form in self._encoded)
-        return sorted(match.span() for matches in found for match in matches)
+        return _spans(data, self._candidates_in_bytes(data))
 
     def stars(self, text: str) -> str:
         """Keeps the length, and so any positions in the text."""
-        return self._pattern.sub(lambda match: "*" * len(match[0]), text)
+        return self._replaced(text, lambda length: "*" * length)
 
     def text(self, text: str) -> str:
-        return self._pattern.sub(MASK, text) if any(form in text for form in self._forms) else text
+        return self._replaced(text, lambda _: MASK)
 
     def fragment(self, text: str) -> str:
         """For text that may stop in the middle of a secret, with no more to come."""
@@ -76,23 +79,50 @@ class Masker:
 
     def file(self, data: bytes) -> bytes:
         """Keeps the length, so that a binary format stays readable."""
-        for form in self._encoded:
+        for form in self._candidates_in_bytes(data):
             data = data.replace(form, b"*" * len(form))
         return data
 
     def stream(self, text: str) -> tuple[str, str]:
         """What can be shown now, and the end that must wait because a secret may begin with it."""
-        held = len(text)
-        for form in self._forms:
+        held, forms = len(text), self._candidates(text)
+        for form in [*forms, *self._index.begun_at_the_end_of(text)] if self._index else forms:
             start = text.find(form[0], max(0, len(text) - len(form) + 1), held)
             while start >= 0 and not form.startswith(text[start:]):
                 start = text.find(form[0], start + 1, held)
             held = held if start < 0 else start
         if held < len(text):
             # Never cut through a whole secret.
-            spans = (match.span() for match in self._pattern.finditer(text))
-            held = next((start for start, end in spans if start < held < end), held)
+            for start, end in reversed(_spans(text, forms)):
+                held = start if start < held < end else held
         return self.text(text[:held]), text[held:]
+
+    def _candidates(self, text: str) -> list[str]:
+        return self._index.begun_in(text.encode(errors="replace")) if self._index else self._forms
+
+    def _candidates_in_bytes(self, data: bytes | mmap) -> list[bytes]:
+        if self._index is None:
+            return self._encoded
+        return [form.encode(errors="replace") for form in self._index.begun_in(data)]
+
+    def _replaced(self, text: str, mask: Callable[[int], str]) -> str:
+        if not (forms := [form for form in self._candidates(text) if form in text]):
+            return text
+        parts, done = [], 0
+        for start, end in sorted(_spans(text, forms), key=lambda span: (span[0], -span[1])):
+            if end > done:
+                parts += [text[done:start], mask(end - max(start, done))]
+                done = end
+        return "".join(parts) + text[done:]
+
+
+def _spans(data: Any, forms: Sequence[Any]) -> list[tuple[int, int]]:
+    spans = []
+    for form in forms:
+        end = 0
+        while (start := data.find(form, end)) >= 0:
+            spans.append((start, end := start + len(form)))
+    return sorted(spans)
 
 
 def map_texts(value: Any, change: Callable[[str], str]) -> Any:

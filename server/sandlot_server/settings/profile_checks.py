@@ -4,7 +4,8 @@ from sandlot import v1 as pb
 from sandlot_server.config.messages import mistake
 from sandlot_server.errors import InvalidArgument, PermissionDenied, suggest
 from sandlot_server.settings import choices, validation
-from sandlot_server.settings.tools import SECRET_REFERENCE
+from sandlot_server.settings.structured_output import check_trusted_schema
+from sandlot_server.settings.tools import SECRET_REFERENCE, schemas_of
 from sandlot_server.settings.validation import Offerings
 
 _KEY_OF_REASON = {
@@ -53,6 +54,8 @@ def _try(server: Offerings, given: pb.Session, where: str) -> None:
             server.workspaces.check_provider(session.sandbox.provider)
         if session.agent:  # without one, the rest can be judged only once the caller has named it
             validation.validate_session(server, session, {**secrets, **given.secrets}, need_keys=False)
+            for field, schema_json in schemas_of(session).items():
+                check_trusted_schema(schema_json, field)
     except (InvalidArgument, PermissionDenied) as error:
         if error.reason in _KEY_OF_REASON and not error.message.startswith("retry_policy"):
             where += "" if where.endswith("]") else f".{_KEY_OF_REASON[error.reason]}"

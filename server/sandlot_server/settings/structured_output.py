@@ -1,11 +1,12 @@
-"""Checks an agent's answer against a turn's JSON Schema. No agent does this reliably by itself."""
+"""Checks an agent's answer, or a tool's arguments, against a JSON Schema. No agent does this reliably."""
 
-import json
-import re
-from collections.abc import Iterator
-from contextlib import suppress
+import hashlib
+import sys
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import anyio
 import msgspec
 
 from sandlot_server.errors import InvalidArgument
@@ -13,63 +14,77 @@ from sandlot_server.errors import InvalidArgument
 DEFAULT_RETRIES = 2
 MAX_RETRIES = 10
 MAX_SCHEMA_BYTES = 64 << 10
+MAX_SECONDS = 5
+
+# -P keeps the current folder, which an agent may have written to, off the import path.
+_WORKER = [sys.executable, "-P", str(Path(__file__).with_name("schema_worker.py"))]
+_TOO_COSTLY = "checking it takes too much time or memory. Use a simpler schema"
+_MAX_REMEMBERED = 10_000
+
+_workers = anyio.Semaphore(8)
+_usable: set[bytes] = set()  # the digests of schemas that have passed
 
 
 class Mismatch(Exception):
     pass
 
 
-def check_schema(schema_json: str, field: str = "output_schema_json") -> None:
-    from jsonschema import SchemaError
-    from referencing.exceptions import Unresolvable
-
-    try:
-        if len(schema_json.encode()) > MAX_SCHEMA_BYTES:
-            raise ValueError(f"it is over {MAX_SCHEMA_BYTES >> 10} KiB")
-        validator = _validator(schema_json)
-        validator.check_schema(validator.schema)
-        for reference in _references(validator.schema):
-            if not reference.startswith("#"):
-                raise ValueError(f"its $ref {reference!r} points outside it, and nothing is fetched")
-            validator.evolve(schema={"$ref": reference}).is_valid(None)
-    except (ValueError, SchemaError, Unresolvable, RecursionError) as error:
-        cause = str(getattr(error, "message", error))[:300]
-        raise InvalidArgument("BAD_SCHEMA", f"{field} is not a usable JSON Schema: {cause}") from None
+def check_size(schema_json: str, field: str) -> None:
+    if len(schema_json.encode()) > MAX_SCHEMA_BYTES:
+        raise unusable(field, f"it is over {MAX_SCHEMA_BYTES >> 10} KiB")
 
 
-def extract(text: str, schema_json: str) -> str:
-    """The JSON value in a message, which models like to wrap in prose or a code fence."""
-    mistake = ""
-    fenced = re.findall(r"```(?:json)?\s*\n(.*?)```", text, re.DOTALL | re.IGNORECASE)
-    outermost = [text[text.find(left) : text.rfind(right) + 1] for left, right in ("{}", "[]")]
-    for candidate in (text, *reversed(fenced), *outermost):
-        with suppress(msgspec.DecodeError, RecursionError):
-            if not (found := mistake_in(msgspec.json.decode(candidate), schema_json)):
-                return candidate.strip()
-            mistake = mistake or found
-    raise Mismatch(mistake or "it holds no JSON value")
+def check_trusted_schema(schema_json: str, field: str) -> None:
+    """In this process, for one from the operator's or the user's own file."""
+    from sandlot_server.settings import schema_worker
+
+    check_size(schema_json, field)
+    if cause := schema_worker.faults([schema_json])[0]:
+        raise unusable(field, cause)
 
 
-def mistake_in(value: Any, schema_json: str) -> str:
+async def check_schemas(by_field: Mapping[str, str]) -> None:
+    new = {field: schema for field, schema in by_field.items() if _digest(schema) not in _usable}
+    if not new:
+        return
+    if (causes := await _ask("faults", list(new.values()))) is None:
+        raise unusable(" or ".join(list(new)[:3]), _TOO_COSTLY)
+    for field, cause in zip(new, causes, strict=True):
+        if cause:
+            raise unusable(field, cause)
+    if len(_usable) > _MAX_REMEMBERED:
+        _usable.clear()
+    _usable.update(map(_digest, new.values()))
+
+
+async def extract(text: str, schema_json: str) -> str:
+    """The JSON value in a message that meets the schema."""
+    value, mistake = await _ask("extract", text, schema_json) or ("", _TOO_COSTLY)
+    if mistake:
+        raise Mismatch(mistake)
+    return str(value)
+
+
+async def mistake_in(value_json: str, schema_json: str) -> str:
     """Empty if the value meets the schema."""
-    from jsonschema.exceptions import best_match
-
-    error = best_match(_validator(schema_json).iter_errors(value))
-    return "" if error is None else f"at {error.json_path}, {error.message[:500]}"
+    mistake = await _ask("mistake", value_json, schema_json)
+    return _TOO_COSTLY if mistake is None else str(mistake)
 
 
-def _validator(schema_json: str) -> Any:
-    from jsonschema.validators import Draft202012Validator, validator_for
-    from referencing import Registry
-
-    schema = json.loads(schema_json.removeprefix("\ufeff"))
-    if not isinstance(schema, dict) or not isinstance(schema.get("$schema", ""), str):
-        raise ValueError("it is not a JSON object with the keywords of a schema")
-    return validator_for(schema, Draft202012Validator)(schema, registry=Registry())
+def unusable(field: str, cause: str) -> InvalidArgument:
+    return InvalidArgument("BAD_SCHEMA", f"{field} is not a usable JSON Schema: {cause}")
 
 
-def _references(value: Any) -> Iterator[str]:
-    if isinstance(value, dict) and isinstance(value.get("$ref"), str):
-        yield value["$ref"]
-    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _references(child)
+async def _ask(method: str, *arguments: object) -> Any:
+    """None if it met a limit."""
+    async with _workers:
+        with anyio.move_on_after(MAX_SECONDS):
+            done = await anyio.run_process(
+                _WORKER, input=msgspec.json.encode([method, arguments]), check=False
+            )
+            return None if done.returncode else msgspec.json.decode(done.stdout)
+    return None
+
+
+def _digest(schema_json: str) -> bytes:
+    return hashlib.sha256(schema_json.encode()).digest()

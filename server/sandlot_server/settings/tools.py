@@ -5,8 +5,10 @@ import re
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
+import msgspec
+
 from sandlot import v1 as pb
-from sandlot_server.agents.contract import OWN_MCP_SERVER, Adapter, Feature
+from sandlot_server.agents.contract import OWN_MCP_SERVER, Adapter, Feature, Json
 from sandlot_server.agents.features import require
 from sandlot_server.errors import InvalidArgument
 from sandlot_server.policy.own_tools import own_tool_names
@@ -39,20 +41,32 @@ def validate_tools(adapter: Adapter, session: pb.Session) -> None:
             raise InvalidArgument("BAD_SETTING", message)
     for number, tool in enumerate(session.tools):
         tool.input_schema_json = tool.input_schema_json.removeprefix("\ufeff") or _NO_ARGUMENTS
-        structured_output.check_schema(tool.input_schema_json, f"tools[{number}].input_schema_json")
+        schema = _parsed(tool.input_schema_json, f"tools[{number}].input_schema_json")
         if not tool.HasField("timeout"):
             tool.timeout.seconds = _DEFAULT_TIMEOUT_SECONDS
         if not _NAME.fullmatch(tool.name) or len(tool.name) > _MAX_NAME_LENGTH:
             mistake = f"needs a name of up to {_MAX_NAME_LENGTH} letters, digits and single '_'."
         elif names.count(tool.name.lower()) > 1:
             mistake = f"is not the only tool named {tool.name!r}. Rename it."
-        elif json.loads(tool.input_schema_json).get("type") != "object":
+        elif schema.get("type") != "object":
             mistake = 'needs "type": "object" in its schema, since arguments have names.'
         elif not 0 < tool.timeout.ToNanoseconds() <= _MAX_TIMEOUT_SECONDS * 10**9:
             mistake = "needs a timeout of more than zero, and at most 24 hours."
         else:
             continue
         raise InvalidArgument("BAD_SETTING", f"tools[{number}] {mistake}")
+
+
+def schemas_of(session: pb.Session) -> dict[str, str]:
+    return {f"tools[{at}].input_schema_json": tool.input_schema_json for at, tool in enumerate(session.tools)}
+
+
+def _parsed(schema_json: str, field: str) -> Json:
+    structured_output.check_size(schema_json, field)
+    try:
+        return msgspec.json.decode(schema_json, type=dict)
+    except (ValueError, RecursionError) as error:
+        raise structured_output.unusable(field, str(error)) from None
 
 
 def check_against_api(session: pb.Session, api: str) -> None:
@@ -65,7 +79,11 @@ def check_against_api(session: pb.Session, api: str) -> None:
             "Remove some, or use another endpoint.",
         )
     for number, tool in enumerate(session.tools):
-        if why := schemas.refusal(api, schemas.adapt("", json.loads(tool.input_schema_json))[1]):
+        try:
+            adapted = schemas.adapt("", json.loads(tool.input_schema_json))[1]
+        except RecursionError:
+            raise structured_output.unusable(f"tools[{number}]", "it is nested too deeply") from None
+        if why := schemas.refusal(api, adapted):
             raise InvalidArgument("BAD_SETTING", f"tools[{number}] {why}. Rename it.")
 
 

@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePosixPath
 
+import anyio
 from google.api import field_behavior_pb2 as behavior
 from google.protobuf.message import Message
 
@@ -23,10 +25,13 @@ from sandlot_server.policy.validation import validate_policy
 from sandlot_server.settings import choices, delegation, structured_output
 from sandlot_server.settings.profiles.library import Profiles
 from sandlot_server.settings.strategy import validate_check, validate_retry_policy
-from sandlot_server.settings.tools import check_against_api, validate_tools, with_secrets
+from sandlot_server.settings.tools import check_against_api, schemas_of, validate_tools, with_secrets
 from sandlot_server.workspaces.manager import Workspaces
 
 MAX_SESSION_BYTES = 512 << 10
+MAX_SECRETS_BYTES = 256 << 10
+MAX_PROMPT_BYTES = 4 << 20  # about a million tokens
+_MAX_ENTRIES = {"mcp_servers": 100, "skills": 500}
 _MAX_VARIABLE_BYTES = 100_000  # Linux takes no variable over 128 KiB
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _MCP_NAME = re.compile(r"[A-Za-z0-9-]+(_[A-Za-z0-9-]+)*")  # two underscores separate it from a tool's name
@@ -63,6 +68,14 @@ def adapter_for(server: Offerings, agent_id: str) -> Adapter:
     return server.catalog.get(agent_id)
 
 
+async def check_session(
+    server: Offerings, session: pb.Session, secrets: Mapping[str, str], *, need_keys: bool = True
+) -> None:
+    """For a caller's settings: `validate_session` off the event loop, and then the tools' schemas."""
+    await anyio.to_thread.run_sync(partial(validate_session, server, session, secrets, need_keys=need_keys))
+    await structured_output.check_schemas(schemas_of(session))
+
+
 def validate_session(
     server: Offerings, session: pb.Session, secrets: Mapping[str, str], *, need_keys: bool = True
 ) -> None:
@@ -72,6 +85,11 @@ def validate_session(
         raise InvalidArgument(
             "SESSION_TOO_LARGE", "A session's settings may take 512 KiB. Shorten the longest."
         )
+    if sum(len(f"{name}{value}".encode()) for name, value in secrets.items()) > MAX_SECRETS_BYTES:
+        raise InvalidArgument("SESSION_TOO_LARGE", "A session's secrets may take 256 KiB in all. Give fewer.")
+    for name, most in _MAX_ENTRIES.items():
+        if len(getattr(session, name)) > most:
+            raise InvalidArgument("BAD_SETTING", f"A session may have {most} {name}. Remove some.")
     if session.mode not in pb.Session.Mode.values():
         raise InvalidArgument("BAD_SETTING", f"mode {session.mode} is unknown. Use DEFAULT or PLAN.")
     session.mode = session.mode or pb.Session.DEFAULT
@@ -116,7 +134,6 @@ def check_no_secret(session: pb.Session, values: Iterable[str], what: str) -> No
 
 
 def validate_turn(adapter: Adapter, turn: pb.Turn) -> None:
-    check_prompt(turn.prompt)
     check_budget(adapter, turn.budget)
     if turn.compact and (
         turn.attachments or turn.variables or turn.output_schema_json or turn.HasField("check")
@@ -127,7 +144,7 @@ def validate_turn(adapter: Adapter, turn: pb.Turn) -> None:
     if turn.HasField("check"):
         validate_check(turn.check)
     if turn.output_schema_json:
-        structured_output.check_schema(turn.output_schema_json)
+        structured_output.check_size(turn.output_schema_json, "output_schema_json")
         if not turn.HasField("max_output_retries"):
             turn.max_output_retries = structured_output.DEFAULT_RETRIES
     if not 0 <= turn.max_output_retries <= structured_output.MAX_RETRIES:
@@ -137,6 +154,11 @@ def validate_turn(adapter: Adapter, turn: pb.Turn) -> None:
 
 
 def check_prompt(prompt: str) -> None:
+    if len(prompt) > MAX_PROMPT_BYTES or len(prompt.encode()) > MAX_PROMPT_BYTES:
+        raise InvalidArgument(
+            "PROMPT_TOO_LARGE",
+            "A prompt may take 4 MiB. Attach the rest as a file, which the agent can search.",
+        )
     if not prompt.strip():
         raise InvalidArgument(
             "EMPTY_PROMPT", "The prompt is empty. Say in `prompt` what the agent should do."

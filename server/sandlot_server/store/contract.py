@@ -98,7 +98,7 @@ class Store(Records, Protocol):
         """Those that are not SUSPENDED, have an open resource or are due to wake; not another replica's."""
 
     async def sessions_by_age(self, limit: int) -> Sequence[pb.Session]:
-        """SUSPENDED sessions, the longest unused first."""
+        """SUSPENDED sessions with no open turn, the longest unused first."""
 
     async def get_resource(self, session_id: str, kind: Kind, resource_id: str) -> Resource | None: ...
 
@@ -128,7 +128,10 @@ class Store(Records, Protocol):
     async def delete_session(self, session_id: str) -> None: ...
 
     async def size(self) -> int:
-        """The bytes in use."""
+        """In bytes."""
+
+    async def size_in_use(self) -> int:
+        """About how much of `size` belongs to sessions that `sessions_by_age` leaves out."""
 
     async def check_room(self) -> None:
         """Raises ResourceExhausted if new work should not be accepted."""

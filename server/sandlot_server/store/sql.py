@@ -24,6 +24,8 @@ from sandlot_server.store.tails import Tails
 
 IS_DRAFT = f"s.id LIKE '{DRAFT_PREFIX}%'"
 # Its one value is the present time, as in a wake note.
+IS_AT_REST = f"""(s.state = {pb.Session.SUSPENDED}
+    AND NOT EXISTS (SELECT 1 FROM resources r WHERE r.session = s.position AND r.open))"""
 UNFINISHED_SESSIONS = f"""
     SELECT s.id FROM sessions s WHERE NOT {IS_DRAFT} AND s.position IN (
         SELECT position FROM sessions WHERE state <> {pb.Session.SUSPENDED}
@@ -110,8 +112,8 @@ class SqlStore(ABC):
         return await self._sessions(where, before or _PAST_ALL, limit)
 
     async def sessions_by_age(self, limit: int) -> Sequence[pb.Session]:
-        where = f"NOT {IS_DRAFT} AND s.state = ? ORDER BY s.update_ns LIMIT ?"
-        return [stored.session for stored in await self._sessions(where, pb.Session.SUSPENDED, limit)]
+        where = f"NOT {IS_DRAFT} AND {IS_AT_REST} ORDER BY s.update_ns LIMIT ?"
+        return [stored.session for stored in await self._sessions(where, limit)]
 
     async def next_wake_time(self) -> int | None:
         sql = f"""SELECT value FROM notes WHERE name = '{WAKE_NOTE}' AND length(value) > 0 AND value > ?

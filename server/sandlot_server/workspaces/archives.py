@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import io
+import itertools
 import posixpath
 import tarfile
 import tempfile
@@ -21,6 +22,7 @@ MAX_ENTRIES = 200_000
 
 Changes = Mapping[tarfile.TarInfo, bytes | None]  # other content for some members, or None to leave one out
 
+_MAX_PATH_CHARS, _MAX_DEPTH, _MAX_NAMES_CHARS = 4096, 256, 32 << 20
 _PIECE_BYTES = 256 * 1024
 _BLOCK = tarfile.BLOCKSIZE
 _GZIP = b"\x1f\x8b"
@@ -178,16 +180,33 @@ def _check(received: IO[bytes], plain: IO[bytes], max_bytes: int) -> tarfile.Tar
     source.seek(0)
     archive = tarfile.TarFile(fileobj=source)
     sizes: dict[str, int] = {}
-    links: set[PurePosixPath] = set()
-    total = 0
+    links: set[str] = set()
+    folders = {"."}
+    total = names = 0
     for count, member in enumerate(archive, 1):
-        name, shown = PurePosixPath(member.name), repr(member.name[:300])
-        if count > MAX_ENTRIES:
-            raise _bad(f"it has more than {MAX_ENTRIES} entries")
-        if name.is_absolute() or ".." in name.parts or not links.isdisjoint((name, *name.parents)):
+        shown, member.pax_headers = repr(member.name[:300]), {}
+        names += len(member.name) + len(member.linkname) + len(member.uname) + len(member.gname)
+        if (
+            max(len(member.name), len(member.linkname)) > _MAX_PATH_CHARS
+            or member.name.count("/") > _MAX_DEPTH
+        ):
+            raise _bad(
+                f"{shown} is longer than {_MAX_PATH_CHARS} characters, or over {_MAX_DEPTH} folders deep"
+            )
+        name = PurePosixPath(member.name)
+        prefixes = list(itertools.accumulate(name.parts, posixpath.join))
+        if name.is_absolute() or ".." in name.parts or not links.isdisjoint((".", *prefixes)):
             raise _bad(f"{shown} is absolute, or goes through `..` or a link")
+        names += sum(len(folder) for folder in prefixes[:-1] if folder not in folders)
+        folders.update(prefixes[:-1])
+        if (
+            max(count, len(folders)) > MAX_ENTRIES
+            or names > _MAX_NAMES_CHARS
+            or len(archive.pax_headers) > 16
+        ):
+            raise _bad(f"it has more than {MAX_ENTRIES} entries or folders, or 32 MiB of names and headers")
         if member.issym():
-            links.add(name)
+            links.add(str(name))
         elif member.isreg() and member.size >= 0:
             sizes[member.name] = member.size
         elif member.islnk() and member.linkname in sizes:

@@ -5,6 +5,7 @@ import logging
 import uuid
 import weakref
 from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple, Self, cast
 
@@ -21,11 +22,13 @@ from sandlot_server.sandboxes.local.paths import remove_folder
 from sandlot_server.sandboxes.local.sandbox import LocalProvider
 from sandlot_server.sandboxes.one_shot import run_command
 from sandlot_server.sandboxes.registry import Registry
+from sandlot_server.sandboxes.remote.provider import RemoteProvider
 from sandlot_server.store.contract import Records
 from sandlot_server.workspaces import folders, settings
 from sandlot_server.workspaces.access import Access, grant_access, login_warning
 from sandlot_server.workspaces.checkpoints import NoCheckpoint, Repository
 from sandlot_server.workspaces.guard import Guard
+from sandlot_server.workspaces.rentals import Rentals
 from sandlot_server.workspaces.usage import Usage
 
 log = logging.getLogger(__name__)
@@ -58,6 +61,7 @@ class Workspaces:
         self._records = records
         self.site = Site(data_dir.resolve(), agents_dir().resolve(), environ, config, own_files)
         self._registry = Registry(config, self.site)
+        self._rentals = Rentals(records, self._registry, self._find)
         self.guard = Guard(self.site)
         self._live: dict[str, Sandbox] = {}
         self._started_on: dict[str, int | None] = {}  # by sandbox: the inode of its workspace
@@ -72,6 +76,8 @@ class Workspaces:
         self._exits.push_async_callback(self._close)
         await self._exits.enter_async_context(in_background(self._suspend_idle_forever))
         await self._exits.enter_async_context(in_background(self.guard.poll_forever))
+        sweep = partial(self._rentals.sweep_forever, is_alone=not self.replica)
+        await self._exits.enter_async_context(in_background(sweep))
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -308,8 +314,11 @@ class Workspaces:
             (self._started / sandbox_id).touch()
             if not record.external_id:
                 with anyio.CancelScope(shield=True):  # what was made must be recorded
-                    record.external_id = await provider.create(record)
-                    await self._save(record)
+                    if isinstance(provider, RemoteProvider):
+                        await self._rentals.rent(provider, record, self._save)
+                    else:
+                        record.external_id = await provider.create(record)
+                        await self._save(record)
             if connected := await provider.connect(record):
                 self._live[sandbox_id] = connected
                 self._started_on[sandbox_id] = await _workspace_inode(connected)

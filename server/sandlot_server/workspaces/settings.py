@@ -15,6 +15,7 @@ from sandlot_server.workspaces.folders import maker_of
 
 ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
+_POD_MEMORY_BYTES = 4096 * MIB
 _MAX_HOSTS = 1000
 _MAX_LABEL_BYTES = 64 * 1024
 _LIMIT_RANGES = {"memory_bytes": (16 * MIB, 1 << 50), "cpus": (0.01, 4096), "max_processes": (8, 1 << 22)}
@@ -45,9 +46,23 @@ def validate(asked: pb.Sandbox, provider: pb.Provider, config: SandboxesConfig) 
         )
     if pb.Sandbox(labels=asked.labels, image=asked.image).ByteSize() > _MAX_LABEL_BYTES:
         raise InvalidArgument("BAD_LABELS", "A sandbox's labels and image may take 64 KiB in all.")
+    for name, value in _default_limits(provider, config).items():
+        if name in provider.limits and not getattr(record.limits, name):
+            setattr(record.limits, name, value)
     _check_limits(record.limits, provider)
     _check_network(record, provider)
     return record
+
+
+def _default_limits(provider: pb.Provider, config: SandboxesConfig) -> dict[str, int]:
+    """A rented machine has none: its vendor's size bounds it, and another would change its price."""
+    if provider.local_workspace:
+        memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 // MIB * MIB
+    elif provider.id == "kubernetes":
+        memory_bytes = _POD_MEMORY_BYTES
+    else:
+        return {}
+    return {"memory_bytes": config.memory_bytes or memory_bytes, "max_processes": config.max_processes}
 
 
 def _cannot(provider: pb.Provider, what: str, remedy: str = "") -> InvalidArgument:

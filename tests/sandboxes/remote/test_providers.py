@@ -70,6 +70,13 @@ async def test_e2b_is_paused_also_for_a_team_that_cannot_drop_the_memory(workspa
     assert [box.running for box in cloud.boxes.values()] == [False]
 
 
+async def test_e2b_is_rebooted_if_its_guest_hung_when_it_was_paused(workspaces, cloud, monkeypatch):
+    await (await workspaces.open("box")).files.write("kept", b"")
+    await workspaces.suspend("box")
+    monkeypatch.setattr(cloud, "guest_was_unresponsive", True)
+    assert (await (await workspaces.open("box")).files.stat("kept")).kind == "file"
+
+
 async def test_a_sandbox_that_its_vendor_cannot_suspend_is_still_destroyed(workspaces, cloud, monkeypatch):
     async def fail(*_):
         raise OSError("it is in an error state")

@@ -57,6 +57,7 @@ class _Api(api_pb2_grpc.BoxdApiServicer):
         assert request.spec.isolated
         cpus, _, gib = request.spec.size.partition("x")
         box = self._cloud.add(
+            request.name,
             labels=dict(request.spec.labels),
             offline=list(request.spec.egress) == ["none"],
             image=image,

@@ -152,6 +152,9 @@ class Cloud:
         self.start(box)
         return box
 
+    def labelled(self, wanted):
+        return [box for box in self.boxes.values() if wanted.items() <= box.labels.items()]
+
     def start(self, box):
         box.running, box.started = True, time.time()
         box.deadline = time.time() + (box.lifetime or float("inf"))

@@ -30,6 +30,7 @@ class StandIn(Cloud):
         return [
             web.post("/sandboxes", self.create),
             web.get("/sandboxes/batch-wait", self.read_many),
+            web.get("/sandboxes/search", self.search),
             web.get("/sandboxes/{id}", self.get),
             web.delete("/sandboxes/{id}", self.delete),
             web.post("/sandboxes/{id}/{change:start|stop}", self.change),
@@ -54,6 +55,7 @@ class StandIn(Cloud):
             "name": box.id,
             "status": "running" if box.running else "stopped",
             "class": "linux",
+            "labels": box.labels,
             "cpu": 1,
             "cores_max": 1,
             "memory_mib": 1024,
@@ -63,6 +65,12 @@ class StandIn(Cloud):
             "persistent": True,
             "toolbox_proxy_url": f"{self.url}/toolbox",
         }
+
+    async def search(self, request):
+        found = self.labelled(json.loads(request.query["labels"]))
+        return web.json_response(
+            {"sandboxes": list(map(self._detail, found)), "total": len(found), "total_relation": "eq"}
+        )
 
     async def create(self, request):
         asked = await request.json()

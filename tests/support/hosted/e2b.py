@@ -3,6 +3,7 @@
 import base64
 import json
 import time
+from urllib.parse import parse_qsl
 
 from aiohttp import web
 
@@ -18,6 +19,7 @@ def _envelope(message, flags=0):
 
 class StandIn(Cloud):
     has_filesystem_pause = True
+    guest_was_unresponsive = False  # at the pause
 
     @property
     def environ(self):
@@ -34,6 +36,7 @@ class StandIn(Cloud):
     def routes(self):
         return [
             web.post("/v2/sandboxes", self.create),
+            web.get("/v2/sandboxes", self.search),
             web.post("/v2/sandboxes/{id}/connect", self.connect),
             web.post("/sandboxes/{id}/timeout", self.set_timeout),
             web.post("/sandboxes/{id}/pause", self.pause),
@@ -59,7 +62,22 @@ class StandIn(Cloud):
         )
         return self._describe(box, 201)
 
+    async def search(self, request):
+        fields = {"templateID": "base", "clientID": "one", "envdVersion": "0.6.0", "state": "running"}
+        fields |= dict.fromkeys(("startedAt", "endAt"), "2099-01-01T00:00:00Z")
+        fields |= dict.fromkeys(("cpuCount", "memoryMB", "diskSizeMB"), 1)
+        fields |= dict.fromkeys(("pausedRetentionSeconds", "expiresAt"))
+        found = self.labelled(dict(parse_qsl(request.query["metadata"])))
+        return web.json_response([{"sandboxID": box.id, **fields} for box in found])
+
     async def connect(self, request):
+        if self.guest_was_unresponsive and (await request.json()).get("memory") is not False:
+            refusal = {
+                "code": 409,
+                "message": "no",
+                "error_code": "sandbox_snapshot_guest_agent_unresponsive",
+            }
+            return web.json_response(refusal, status=409)
         box = self.boxes[request.match_info["id"]]
         box.lifetime = (await request.json())["timeout"]
         self.start(box)

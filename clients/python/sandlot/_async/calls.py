@@ -1,5 +1,6 @@
 """Calls over one channel, with the token, typed errors, retries and paging."""
 
+import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, closing
 from typing import IO, Any, Protocol, TypeVar
@@ -42,6 +43,7 @@ class Calls:
         self.max_request_bytes = max_request_bytes
         self.metadata = (("authorization", f"Bearer {target.token}"),) if target.token else ()
         self._closed = False
+        self._readers: weakref.WeakSet[runtime.Reader[Any]] = weakref.WeakSet()
         self._watches = 0  # that have reached the server
 
         options: list[tuple[str, Any]] = [
@@ -73,7 +75,9 @@ class Calls:
 
     async def close(self) -> None:
         self._closed = True
-        await self.channel.close()
+        for reader in list(self._readers):
+            reader.close()
+        await runtime.close(self.channel)
 
     async def retrying(self, attempt: Callable[[], Awaitable[T]], backoff: Backoff | None = None) -> T:
         """Repeats `attempt`, which must be safe to repeat, while the server is out of reach."""
@@ -131,6 +135,7 @@ class Calls:
         self._check_open()
         call = method(request, metadata=self.metadata)
         with closing(runtime.Reader(call, self.silence if heartbeats else None)) as reader:
+            self._readers.add(reader)
             try:
                 while (response := await reader.read()) is not None:
                     yield response

@@ -3,9 +3,10 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from grpc import aio
+from grpc import ChannelConnectivity, RpcError, aio
 
 from sandlot._retry import Silence
 
@@ -37,6 +38,18 @@ async def outcome(call: Awaitable[T]) -> T:
         return await asyncio.shield(waiting)
     finally:
         call.cancel()
+
+
+async def close(channel: aio.Channel) -> None:
+    """gRPC reports the end of a cancelled call a moment later, and fails if its loop has closed by then.
+
+    One more round trip on the connection comes back after those reports.
+    """
+    with suppress(RpcError, aio.UsageError):
+        if channel.get_state() is ChannelConnectivity.READY:
+            check: Any = channel.unary_unary("/grpc.health.v1.Health/Check")
+            await check(b"", timeout=1)
+    await channel.close()
 
 
 class Reader(Generic[T]):

@@ -9,7 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import IO
 
-from sandlot import _inputs, _transfer
+from sandlot import _fields, _inputs, _transfer
 from sandlot import v1 as pb
 from sandlot._async import runtime
 from sandlot._async.calls import Calls
@@ -46,11 +46,16 @@ class Sandbox:
         await self._calls.delete(self._stub.DeleteSandbox, request)
 
     async def exec(
-        self, command: str, *, timeout: float = 60, cwd: str = "", env: Mapping[str, str] | None = None
+        self,
+        command: str,
+        *,
+        timeout: float | timedelta = 60,
+        cwd: str = "",
+        env: Mapping[str, str] | None = None,
     ) -> pb.ExecResponse:
         """Runs a shell line to its end. It is never retried, and a failure is returned, not raised."""
         request = pb.ExecRequest(sandbox_id=self.id, command=command, cwd=cwd, env=env)
-        request.timeout.FromTimedelta(timedelta(seconds=timeout))
+        request.timeout.FromTimedelta(_fields.duration(timeout, "timeout"))
         await self.refresh()
         return await self._calls.once(self._stub.Exec, request)
 

@@ -1,6 +1,7 @@
 # Generated from ../_async/calls.py by `make generate`: do not edit.
 """Calls over one channel, with the token, typed errors, retries and paging."""
 
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import IO, Any, Protocol, TypeVar
@@ -43,6 +44,7 @@ class Calls:
         self.max_request_bytes = max_request_bytes
         self.metadata = (("authorization", f"Bearer {target.token}"),) if target.token else ()
         self._closed = False
+        self._readers: weakref.WeakSet[runtime.Reader[Any]] = weakref.WeakSet()
         self._watches = 0  # that have reached the server
 
         options: list[tuple[str, Any]] = [
@@ -74,7 +76,9 @@ class Calls:
 
     def close(self) -> None:
         self._closed = True
-        self.channel.close()
+        for reader in list(self._readers):
+            reader.close()
+        runtime.close(self.channel)
 
     def retrying(self, attempt: Callable[[], T], backoff: Backoff | None = None) -> T:
         """Repeats `attempt`, which must be safe to repeat, while the server is out of reach."""
@@ -132,6 +136,7 @@ class Calls:
         self._check_open()
         call = method(request, metadata=self.metadata)
         with closing(runtime.Reader(call, self.silence if heartbeats else None)) as reader:
+            self._readers.add(reader)
             try:
                 while (response := reader.read()) is not None:
                     yield response

@@ -266,12 +266,17 @@ class Client:
             yield from page.sandboxes
 
     def create_token(
-        self, name: str = "", *, read_only: bool = False, session_id: str = "", ttl: timedelta | None = None
+        self,
+        name: str = "",
+        *,
+        read_only: bool = False,
+        session_id: str = "",
+        ttl: float | timedelta | None = None,
     ) -> pb.Token:
         """A token with fewer rights, to hand to a browser or another service."""
         token = pb.Token(name=name, read_only=read_only, session_id=session_id)
         if ttl is not None:
-            token.ttl.FromTimedelta(ttl)
+            token.ttl.FromTimedelta(_fields.duration(ttl, "ttl"))
         return self._calls.unary(self._stub.CreateToken, pb.CreateTokenRequest(token=token))
 
     def _workspace(self, cwd: StrPath | None) -> str:

@@ -35,6 +35,10 @@ def outcome(value: T) -> T:
     return value
 
 
+def close(channel: grpc.Channel) -> None:
+    channel.close()
+
+
 class Reader(Generic[T]):
     """Reads a stream, and gives up on one that is silent for `silence` seconds."""
 

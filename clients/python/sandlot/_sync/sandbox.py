@@ -10,7 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import IO
 
-from sandlot import _inputs, _transfer
+from sandlot import _fields, _inputs, _transfer
 from sandlot import v1 as pb
 from sandlot._sync import runtime
 from sandlot._sync.calls import Calls
@@ -47,11 +47,16 @@ class Sandbox:
         self._calls.delete(self._stub.DeleteSandbox, request)
 
     def exec(
-        self, command: str, *, timeout: float = 60, cwd: str = "", env: Mapping[str, str] | None = None
+        self,
+        command: str,
+        *,
+        timeout: float | timedelta = 60,
+        cwd: str = "",
+        env: Mapping[str, str] | None = None,
     ) -> pb.ExecResponse:
         """Runs a shell line to its end. It is never retried, and a failure is returned, not raised."""
         request = pb.ExecRequest(sandbox_id=self.id, command=command, cwd=cwd, env=env)
-        request.timeout.FromTimedelta(timedelta(seconds=timeout))
+        request.timeout.FromTimedelta(_fields.duration(timeout, "timeout"))
         self.refresh()
         return self._calls.once(self._stub.Exec, request)
 

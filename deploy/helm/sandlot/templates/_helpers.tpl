@@ -47,4 +47,5 @@ images.kubernetes = {{ required "Set sandboxes.image to the image that sandboxes
 namespace = {{ include "sandlot.sandboxNamespace" . }}
 runtime_class = {{ toJson .Values.sandboxes.runtimeClass }}
 storage_class = {{ toJson .Values.sandboxes.storageClass }}
+image_pull_secrets = [{{ range .Values.imagePullSecrets }}{{ toJson .name }}, {{ end }}]
 {{- end }}

@@ -13,7 +13,10 @@ spec:
       labels: {{- merge (include "sandlot.selector" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
         {{- $checksum := dict "checksum/config" (include "sandlot.config" . | sha256sum) }}
-        {{- merge $checksum .Values.podAnnotations | toYaml | nindent 8 }}
+        {{- /* An Istio sidecar would exit 5 s into the drain. The second is for versions before 1.24. */}}
+        {{- $outlast := printf "terminationDrainDuration: %ds" (add 5 .Values.drainSeconds 20) }}
+        {{- $istio := dict "sidecar.istio.io/nativeSidecar" "true" "proxy.istio.io/config" $outlast }}
+        {{- merge $checksum .Values.podAnnotations $istio | toYaml | nindent 8 }}
     spec:
       serviceAccountName: {{ .Release.Name }}
       enableServiceLinks: false  # they would be SANDLOT_* variables

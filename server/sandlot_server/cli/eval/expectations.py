@@ -88,13 +88,13 @@ def _command(line: str) -> Expectation:
 
 def _schema(schema_json: str) -> Expectation:
     try:
-        structured_output.check_schema(schema_json)
+        structured_output.check_trusted_schema(schema_json, "this")
     except InvalidArgument as error:
-        raise ValueError(error.message.replace("output_schema_json", "this", 1)) from None
+        raise ValueError(error.message) from None
 
     async def fault(attempt: Attempt) -> str:
         try:
-            structured_output.extract(attempt.turn.output_json or attempt.turn.output_text, schema_json)
+            await structured_output.extract(attempt.turn.output_json or attempt.turn.output_text, schema_json)
         except structured_output.Mismatch as mismatch:
             return f"The answer does not meet the schema: {mismatch}."
         return ""

@@ -1,11 +1,9 @@
 """Says why a call got no reply, whether to try it again, and when."""
 
-import email.utils
 import json
 import os
 import random
 import re
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,6 +13,7 @@ import aiohttp
 from sandlot import v1 as pb
 from sandlot_server.models.endpoint import Endpoint
 from sandlot_server.models.failures import provider_error
+from sandlot_server.models.retry_after import retry_after
 
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 15
@@ -123,8 +122,6 @@ def _words(body: str) -> str:
 def _retry_after(headers: Mapping[str, str], body: str) -> float:
     with suppress(KeyError, ValueError):
         return float(headers["retry-after-ms"]) / 1000
-    with suppress(KeyError, ValueError):
-        return float(headers["retry-after"])
-    with suppress(KeyError, ValueError):
-        return email.utils.parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
+    if (seconds := retry_after(headers)) is not None:
+        return seconds
     return float(match[1]) if (match := _WAIT_IN_BODY.search(body)) else 0

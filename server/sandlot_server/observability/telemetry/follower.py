@@ -127,9 +127,12 @@ class Follower:
         for field, value in turn.usage.ListFields():
             if field.name == "cost_usd":
                 self._instruments.cost.add(max(0, value - children.cost_usd), who, context)
-            elif kind := {"input_tokens": "input", "output_tokens": "output"}.get(field.name):
-                own = max(0, value - getattr(children, field.name))
-                self._instruments.tokens.record(own, who | {"gen_ai.token.type": kind}, context)
+            elif (
+                field.name in self._instruments.tokens and (own := value - getattr(children, field.name)) > 0
+            ):
+                self._instruments.tokens[field.name].add(
+                    own, who | {"gen_ai.token.modality": "unknown"}, context
+                )
 
     def _start_tool(self, item: pb.Item, now: int) -> None:
         parent = self._tools[item.parent_item_id][0] if item.parent_item_id in self._tools else self.running

@@ -14,6 +14,7 @@ import msgspec
 from sandlot_server.concurrency import Wakeup
 from sandlot_server.config.observability import WebhookConfig
 from sandlot_server.errors import SandlotError
+from sandlot_server.models.retry_after import retry_after
 from sandlot_server.observability.webhooks.cursors import Cursor, NotCommitted
 from sandlot_server.observability.webhooks.signing import signed_headers
 from sandlot_server.store.contract import Store
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 # Another replica's cursors are left to it for this long. They are looked for as often.
 ADOPT_SECONDS = 30.0
+_GONE, _OVERLOADED = 410, (429, 502, 504)  # as Standard Webhooks reads them
+_MAX_RETRY_AFTER_SECONDS = 86_400
 
 logger = logging.getLogger(__name__)
 
@@ -32,8 +35,8 @@ class _Backoff:
     failures: int = 0
     until: float = -math.inf
 
-    def extend(self, longest: float) -> None:
-        seconds = min(2 ** min(self.failures, 30), longest) * random.uniform(0.5, 1)
+    def extend(self, longest: float, at_least: float = 0) -> None:
+        seconds = max(min(2 ** min(self.failures, 30), longest) * random.uniform(0.5, 1), at_least)
         self.failures, self.until = self.failures + 1, anyio.current_time() + seconds
 
 
@@ -47,6 +50,7 @@ class Sender:
         self._start_ns = time.time_ns()
         self._ours: dict[str, _Backoff] = {}  # by key; one that the receiver refuses holds up no other
         self._unreachable = _Backoff()
+        self._is_gone = False
         self._has_news = True
         self._idle = False
         self._changed = Wakeup()
@@ -111,7 +115,7 @@ class Sender:
                     continue
                 if self._unreachable.until > anyio.current_time():
                     return self._unreachable.until
-            next_try = min(next_try, backoff.until if backoff.failures else math.inf)
+            next_try = min(next_try, backoff.until if backoff.failures and not self._is_gone else math.inf)
         for key in gone:  # another replica has delivered them
             del self._ours[key]
         return next_try
@@ -120,13 +124,23 @@ class Sender:
         """Whether the cursor is finished with."""
         import aiohttp
 
+        if self._is_gone:
+            return False
         try:
             body = await cursor.body(self._store)
             headers = signed_headers(self._keys, cursor.message_id, body)
             async with http.post(self.config.url, data=body, headers=headers, allow_redirects=False) as reply:
-                self._unreachable = _Backoff()
+                asked = min(retry_after(reply.headers) or 0, _MAX_RETRY_AFTER_SECONDS)
+                if reply.status in _OVERLOADED or (asked and reply.status >= 400):
+                    self._unreachable.extend(self.config.max_backoff_seconds, asked)
+                else:
+                    self._unreachable = _Backoff()
                 if 200 <= reply.status < 300:
                     return True
+                if reply.status == _GONE:
+                    self._is_gone = True
+                    message = "a webhook answered 410 Gone, and gets nothing more until the server restarts"
+                    logger.error(message, extra={"webhook": self._name})
                 cause = f"HTTP {reply.status}"
         except NotCommitted as absence:
             return absence.lost

@@ -1,5 +1,6 @@
 """Files under one folder of this machine."""
 
+import bisect
 import contextlib
 import errno
 import functools
@@ -21,6 +22,8 @@ from sandlot_server.sandboxes.local.paths import Place, open_folder, remove_tree
 
 T = TypeVar("T")
 
+_LARGE_FOLDER, _REMEMBERED_FOLDERS = 1000, 4
+_large_folders: dict[object, list[str]] = {}  # so that each further page does not read the folder again
 _CHUNK_BYTES = 256 * 1024
 _KINDS: dict[int, Literal["file", "directory", "symlink"]] = {
     stat.S_IFREG: "file",
@@ -105,15 +108,13 @@ class LocalFiles:
         """In the order of their paths, entering no folder whose content all comes before `after`."""
         folder = open_folder(folder_name, parent)
         try:
-            # What a folder holds has a step of its own, since `a.txt` comes between `a` and `a/b`.
-            steps = []
-            with os.scandir(folder) as entries:
-                for entry in entries:
-                    is_folder = entry.is_dir(follow_symlinks=False)
-                    if not (is_folder and self._root / (prefix + entry.name) in self._hidden):
-                        steps += [entry.name, f"{entry.name}/"] if is_folder and recursive else [entry.name]
-            for step in sorted(steps):
+            start = after.removeprefix(prefix).partition("/")[0] if after.startswith(prefix) else ""
+            steps = _steps(folder, recursive, goes_on=bool(start))
+            for at in range(bisect.bisect_left(steps, start), len(steps)):
+                step = steps[at]
                 path, name = prefix + step, step.removesuffix("/")
+                if self._root / (prefix + name) in self._hidden:
+                    continue
                 # Entries come and go while an agent works.
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                     if name == step and path > after:
@@ -256,3 +257,19 @@ class _Draft:
         if self._named:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._name, dir_fd=self._folder)
+
+
+def _steps(folder: int, recursive: bool, *, goes_on: bool) -> list[str]:
+    """Its names in order. What a folder holds has a step of its own: `a.txt` is between `a` and `a/b`."""
+    status = os.fstat(folder)
+    key = status.st_dev, status.st_ino, status.st_ctime_ns, recursive
+    if goes_on and (steps := _large_folders.get(key)):
+        return steps
+    with os.scandir(folder) as entries:
+        found = [(entry.name, recursive and entry.is_dir(follow_symlinks=False)) for entry in entries]
+    steps = sorted([name for name, _ in found] + [f"{name}/" for name, is_entered in found if is_entered])
+    if len(steps) > _LARGE_FOLDER:
+        for oldest in list(_large_folders)[:-_REMEMBERED_FOLDERS]:
+            _large_folders.pop(oldest, None)
+        _large_folders[key] = steps
+    return steps

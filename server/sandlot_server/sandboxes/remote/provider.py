@@ -141,6 +141,14 @@ class RemoteProvider:
         with self._asking(vendor, may_be_gone=False):
             return await vendor.create(sandbox)
 
+    async def sweep(self, attempt: pb.Sandbox, keep: str) -> None:
+        """Destroys what a `create` made, unless that is `keep`."""
+        vendor = await self._vendor()
+        with _unless_gone(), self._asking(vendor):
+            for external_id in await vendor.find(attempt.external_id):
+                if external_id != keep:
+                    await vendor.destroy(pb.Sandbox(id=attempt.id, external_id=external_id))
+
     async def connect(self, sandbox: pb.Sandbox) -> RemoteSandbox | None:
         if sandbox.id not in self._live:
             with _unless_gone():

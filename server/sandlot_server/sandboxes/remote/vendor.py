@@ -12,6 +12,7 @@ from sandlot_server.concurrency import in_background
 
 Failure = Literal["key", "gone", "refused", "other"]
 
+NAME_LABEL = "sandlot-name"  # where a vendor has no names
 _KILL_SECONDS = 5
 _LAST_OUTPUT_SECONDS = 3
 
@@ -54,7 +55,13 @@ class Vendor(Protocol):
     """Made from a `Site`. Its methods let their SDK's errors out, for `classify` to sort."""
 
     async def create(self, sandbox: pb.Sandbox) -> str:
-        """With its labels, limits and network rule, and set to stop by itself unless it is renewed."""
+        """With its labels, limits and network rule, and set to stop by itself unless it is renewed.
+
+        Its `external_id` is, for now, a name by which `find` must find it.
+        """
+
+    async def find(self, name: str) -> Sequence[str]:
+        """The external ids of what a `create` with that name may have made."""
 
     async def wake(self, sandbox: pb.Sandbox) -> None:
         """Returns when it can run a command."""

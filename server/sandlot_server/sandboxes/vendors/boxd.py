@@ -1,6 +1,5 @@
 """boxd. It has no lifetime that keeps the disk, so a machine hibernates once it is idle."""
 
-import secrets
 import shlex
 from collections.abc import Sequence
 
@@ -41,7 +40,7 @@ class Vendor:
         if vendor.is_offline(sandbox):
             spec["egress"] = ["none"]
         created = await self._machines.create(
-            f"sandlot-{secrets.token_hex(8)}",
+            sandbox.external_id,
             spec=spec,
             ssh=False,
             auto_suspend_timeout=0,
@@ -49,6 +48,9 @@ class Vendor:
             idle_ignore_outbound=False,
         )
         return created.id
+
+    async def find(self, name: str) -> Sequence[str]:
+        return [(await self._machines.get(name)).id]
 
     async def wake(self, sandbox: pb.Sandbox) -> None:
         machines = self._machines

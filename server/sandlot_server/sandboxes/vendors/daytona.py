@@ -44,11 +44,26 @@ class Vendor:
         return found
 
     async def create(self, sandbox: pb.Sandbox) -> str:
+        try:
+            return await self._create(sandbox)
+        except v2.SandboxTerminalStateError as error:  # a search may not show it yet
+            with contextlib.suppress(v2.DaytonaError, vendor.Gone):
+                await self.destroy(pb.Sandbox(external_id=error.sandbox_id))
+            raise
+
+    async def find(self, name: str) -> Sequence[str]:
+        try:
+            found = list((await self._client.v2.search(labels={vendor.NAME_LABEL: name})).items)
+        except v2.SearchNotConfiguredError:
+            found = [each async for each in self._client.v2.iter()]
+        return [each.id for each in found if (each.labels or {}).get(vendor.NAME_LABEL) == name]
+
+    async def _create(self, sandbox: pb.Sandbox) -> str:
         cpus, memory = sandbox.limits.cpus or None, sandbox.limits.memory_bytes // MIB or None
         created = await self._client.v2.create(
             sandbox.image or None,
             persistent=True,
-            labels=vendor.labels(sandbox),
+            labels=vendor.labels(sandbox) | {vendor.NAME_LABEL: sandbox.external_id},
             resources=v2.Resources(cpu=cpus, cpu_max=cpus, memory_mib=memory, memory_max_mib=memory),
             network_policy={"block_all": vendor.is_offline(sandbox)},
             lifecycle_policy={

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from functools import partial
 
 import e2b
 from e2b.connection_config import ApiParams
@@ -31,7 +32,7 @@ class Vendor:
             sandbox.image or None,
             timeout=self._lifetime,
             lifecycle={"on_timeout": "pause", "auto_resume": False},
-            metadata=vendor.labels(sandbox),
+            metadata=vendor.labels(sandbox) | {vendor.NAME_LABEL: sandbox.external_id},
             allow_internet_access=not vendor.is_offline(sandbox),
             network={"allow_public_traffic": False},
             cpu_count=int(sandbox.limits.cpus) or None,
@@ -40,10 +41,16 @@ class Vendor:
         )
         return created.sandbox_id
 
+    async def find(self, name: str) -> Sequence[str]:
+        query = e2b.SandboxQuery(metadata={vendor.NAME_LABEL: name})
+        return [each.sandbox_id for each in await e2b.AsyncSandbox.list(query, **self._api).next_items()]
+
     async def wake(self, sandbox: pb.Sandbox) -> None:
-        self._awake[sandbox.id] = await e2b.AsyncSandbox.connect(
-            sandbox.external_id, timeout=self._lifetime, **self._api
-        )
+        connect = partial(e2b.AsyncSandbox.connect, sandbox.external_id, timeout=self._lifetime, **self._api)
+        try:
+            self._awake[sandbox.id] = await connect()
+        except e2b.GuestUnresponsiveException:  # when it was paused, so only its disk is of use
+            self._awake[sandbox.id] = await connect(on_resume="reboot")
 
     async def run(self, sandbox: pb.Sandbox, argv: Sequence[str], stdio: Stdio) -> None:
         command = await self._awake.pop(sandbox.id).commands.run(
@@ -68,7 +75,7 @@ class Vendor:
         try:
             await e2b.AsyncSandbox.pause(sandbox.external_id, mode="filesystem", **self._api)
         except (e2b.SandboxException, e2b.ServiceBusyException):  # not every team has that mode
-            await e2b.AsyncSandbox.pause(sandbox.external_id, **self._api)
+            await e2b.AsyncSandbox.pause(sandbox.external_id, strict=True, **self._api)
 
     async def destroy(self, sandbox: pb.Sandbox) -> None:
         await e2b.AsyncSandbox.kill(sandbox.external_id, **self._api)

@@ -1,6 +1,5 @@
 """Vercel Sandbox. A persistent sandbox runs in sessions, and its files go into a snapshot when one ends."""
 
-import secrets
 import subprocess
 import time
 from collections.abc import Callable, Sequence
@@ -49,7 +48,7 @@ class Vendor:
     async def create(self, sandbox: pb.Sandbox) -> str:
         cpus, memory = int(sandbox.limits.cpus) or None, sandbox.limits.memory_bytes // MIB or None
         created = await self._client.create_sandbox(
-            name=f"sandlot-{secrets.token_hex(8)}",
+            name=sandbox.external_id,
             image=sandbox.image or None,
             persistent=True,
             execution_time_limit=self._lifetime,
@@ -60,6 +59,9 @@ class Vendor:
             snapshot_retention=sdk.SnapshotRetention(count=1),
         )
         return created.name
+
+    async def find(self, name: str) -> Sequence[str]:
+        return [name]
 
     async def wake(self, sandbox: pb.Sandbox) -> None:
         if not await self._running(sandbox):

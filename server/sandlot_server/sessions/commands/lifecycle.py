@@ -1,8 +1,10 @@
 """Commands on a session as a whole: create, update, suspend and delete."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import suppress
 
+import anyio
 import msgspec
 
 from sandlot import v1 as pb
@@ -27,6 +29,8 @@ from sandlot_server.settings import updates, validation
 from sandlot_server.settings.profiles import examples
 from sandlot_server.store.contract import Store
 
+_MAX_MASKED_CHARS = 1 << 20
+
 
 async def create_session(registry: Registry, session: pb.Session) -> pb.Session:
     session.id = chosen_id(session.id, "ses")
@@ -47,7 +51,7 @@ async def start_session(registry: Registry, session: pb.Session, *, as_child: bo
         services.profiles.apply(session)
     secrets = dict(session.secrets)
     session.ClearField("secrets")
-    validation.validate_session(services, session, secrets)
+    await validation.check_session(services, session, secrets)
     registry.slots.require_free()
     await services.store.check_room()
     await place(services, session)
@@ -119,21 +123,27 @@ async def update_session(
     services, state = driver.services, driver.state
     names = updates.named_fields(values, paths)
     profile = services.profiles.find(state.session.profile) or pb.Profile()
-    updated = updates.applied(state.session, values, paths, profile.session)
+    current = copy.copy(state.session)  # a turn may change the session itself while this is checked
+    updated = await anyio.to_thread.run_sync(updates.applied, current, values, paths, profile.session)
     secrets = dict(updated.secrets) if "secrets" in names else driver.secrets()
     if "secrets" in names and not paths:
         with suppress(FailedPrecondition):  # their key is lost, and these are given in their place
             secrets = driver.secrets() | secrets
     updated.ClearField("secrets")
     updated.secret_names[:] = sorted(secrets)
-    validation.validate_session(services, updated, secrets)
+    await validation.check_session(services, updated, secrets)
     former = kept_masked(services, state.note)
     with suppress(FailedPrecondition):
         former.update(driver.secrets().values())
-    validation.check_no_secret(updated, former, "a former secret")
-    changed = {name for name in updates.UPDATABLE if getattr(updated, name) != getattr(state.session, name)}
+    if "secrets" in names and sum(map(len, former | set(secrets.values()))) > _MAX_MASKED_CHARS:
+        raise FailedPrecondition(
+            "TOO_MANY_SECRETS",
+            "Former secrets stay masked, and with these they take over 1 MiB. Use a new session.",
+        )
+    await anyio.to_thread.run_sync(validation.check_no_secret, updated, former, "a former secret")
+    changed = {name for name in updates.UPDATABLE if getattr(updated, name) != getattr(current, name)}
     changed |= {"secret_names"} if "secrets" in names else set()
-    changed |= {"own_choice"} if updated.own_choice != state.session.own_choice else set()
+    changed |= {"own_choice"} if updated.own_choice != current.own_choice else set()
     if changed & {"agent", "retry_policy"}:
         await require_runnable(services, updated)
     new_values = pb.Session(**{field.name: it for field, it in updated.ListFields() if field.name in changed})

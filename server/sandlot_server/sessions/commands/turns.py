@@ -2,6 +2,7 @@
 
 from typing import TypeVar
 
+import anyio
 import msgspec
 
 from sandlot import v1 as pb
@@ -14,7 +15,7 @@ from sandlot_server.sessions.log.ids import chosen_id
 from sandlot_server.sessions.machine import inputs, notes, session
 from sandlot_server.sessions.reading.content import load_note, payload_of, whole_text
 from sandlot_server.sessions.reading.queries import get_resource, get_turn
-from sandlot_server.settings import validation
+from sandlot_server.settings import structured_output, validation
 from sandlot_server.settings.profiles import examples
 from sandlot_server.store.contract import Kind
 
@@ -28,7 +29,8 @@ async def create_turn(registry: Registry, driver: Driver, turn: pb.Turn) -> pb.T
     state, services = driver.state, registry.services
     validation.drop_output_fields(turn)
     may_be_retry, turn.id = bool(turn.id), chosen_id(turn.id, "turn")
-    note = notes.TurnNote(services.vault.fingerprint(turn))
+    validation.check_prompt(turn.prompt)
+    note = notes.TurnNote(await anyio.to_thread.run_sync(services.vault.fingerprint, turn))
     if may_be_retry and await services.store.get_resource(driver.id, Kind.TURN, turn.id):
         earlier = await load_note(services.store, driver.id, notes.turn_note(turn.id), notes.TurnNote)
         if earlier is None or earlier.fingerprint != note.fingerprint:
@@ -41,12 +43,15 @@ async def create_turn(registry: Registry, driver: Driver, turn: pb.Turn) -> pb.T
     if driver.log.masker.text(turn.check.command) != turn.check.command:
         raise InvalidArgument("SECRET_IN_SETTINGS", "check.command holds a secret. Refer to it as $NAME.")
     prompt = turn.prompt if turn.compact else services.profiles.prompt_for(state.session, turn)
+    validation.check_prompt(prompt)
+    if turn.output_schema_json:
+        await structured_output.check_schemas({"output_schema_json": turn.output_schema_json})
     await services.store.check_room()
-    await attachments.check(driver, turn)
+    contents = await attachments.check(driver, turn)
     if not state.is_busy:
         registry.slots.require_free(driver)
     session.require_room(state, turn, services.limits)  # before any of its content is kept
-    attachments.store(driver, turn)
+    driver.log.keep_all(contents)
     if driver.log.masker.text(turn.prompt) != prompt:
         note.sealed_prompt = services.vault.seal(prompt.encode())
     driver.log.mask_and_cut(

@@ -2,13 +2,16 @@
 
 import mimetypes
 
+import anyio
+
 from sandlot import v1 as pb
 from sandlot_server.agents.contract import ATTACHMENTS, Adapter, Feature, Image
 from sandlot_server.agents.features import require
-from sandlot_server.errors import InvalidArgument
+from sandlot_server.errors import InvalidArgument, ResourceExhausted
 from sandlot_server.sandboxes.contract import Home
 from sandlot_server.sessions.driver.live_session import LiveSession
-from sandlot_server.sessions.reading.content import read_whole
+from sandlot_server.sessions.log.truncation import content_id
+from sandlot_server.sessions.reading.content import read_content, read_whole
 
 MAX_ATTACHMENTS = 100
 _IMAGE_SIGNATURES = {
@@ -19,8 +22,9 @@ _IMAGE_SIGNATURES = {
 }
 
 
-async def check(live: LiveSession, turn: pb.Turn) -> None:
-    """Checks a new turn's attachments, and fills in their bytes and media types."""
+async def check(live: LiveSession, turn: pb.Turn) -> dict[str, bytes]:
+    """Fills in a new turn's attachments' media types, and takes out their bytes, which it returns by id."""
+    contents, room = {}, live.services.limits.max_request_bytes
     if len(turn.attachments) > MAX_ATTACHMENTS:
         raise InvalidArgument("BAD_ATTACHMENT", f"A turn takes at most {MAX_ATTACHMENTS} attachments.")
     for number, attachment in enumerate(turn.attachments):
@@ -31,11 +35,18 @@ async def check(live: LiveSession, turn: pb.Turn) -> None:
             )
         if len(attachment.media_type) > 255:
             raise InvalidArgument("BAD_ATTACHMENT", f"{where}.media_type is too long for a media type.")
-        if attachment.content_id and not attachment.data:
-            attachment.data = await read_whole(
-                live.services.store, live.state.session.id, attachment.content_id
-            )
         data, claimed = attachment.data, attachment.media_type.lower()
+        if attachment.content_id and not data:
+            data = await read_whole(live.services.store, live.id, attachment.content_id, room + 1)
+        if (room := room - len(data)) < 0:
+            raise ResourceExhausted(
+                "REQUEST_TOO_LARGE",
+                f"A turn's attachments may take {live.services.limits.max_request_bytes} bytes in all "
+                "(limits.max_request_bytes). Upload the rest to the workspace.",
+            )
+        attachment.ClearField("data")
+        attachment.content_id = await anyio.to_thread.run_sync(content_id, data)
+        attachment.size_bytes, contents[attachment.content_id] = len(data), data
         image = next(
             (kind for kind, (at, mark) in _IMAGE_SIGNATURES.items() if data.startswith(mark, at)), ""
         )
@@ -48,6 +59,7 @@ async def check(live: LiveSession, turn: pb.Turn) -> None:
         attachment.media_type = (
             claimed or (guessed not in _IMAGE_SIGNATURES and guessed) or "application/octet-stream"
         )
+    return contents
 
 
 def check_fit(adapter: Adapter, turn: pb.Turn) -> None:
@@ -56,23 +68,16 @@ def check_fit(adapter: Adapter, turn: pb.Turn) -> None:
         require(adapter, Feature.IMAGES, "an image")
 
 
-def store(live: LiveSession, turn: pb.Turn) -> None:
-    """Replaces their bytes with references."""
-    for attachment in turn.attachments:
-        attachment.content_id, attachment.size_bytes = live.log.keep(attachment.data), len(attachment.data)
-        attachment.ClearField("data")
-
-
 async def deliver(live: LiveSession, turn: pb.Turn, home: Home) -> tuple[list[Image], list[str]]:
     """The images, and the paths at which the other files now are."""
     check_fit(live.adapter, turn)
     images, paths = [], []
     for attachment in turn.attachments:
-        data = await read_whole(live.services.store, live.state.session.id, attachment.content_id)
+        source = live.services.store, live.id, attachment.content_id
         if attachment.media_type in _IMAGE_SIGNATURES:
-            images.append(Image(attachment.media_type, data))
+            images.append(Image(attachment.media_type, await read_whole(*source)))
         else:
             path = f"{ATTACHMENTS}/{attachment.content_id[:12]}/{attachment.name or 'file'}"
-            await home.files.write(path, data)
+            await home.files.write(path, read_content(*source))
             paths.append(f"{home.path}/{path}")
     return images, paths

@@ -165,8 +165,7 @@ class TurnJobs:
         answer = inputs.AnswerRead(item.id, await whole_text(self._services.store, self._live.id, *cut))
         try:
             if schema_json:
-                extract = partial(structured_output.extract, answer.text, schema_json)
-                answer.output_json = await anyio.to_thread.run_sync(extract)
+                answer.output_json = await structured_output.extract(answer.text, schema_json)
         except structured_output.Mismatch as mismatch:
             answer.mistake = str(mismatch)
         return answer
@@ -213,10 +212,10 @@ class TurnJobs:
             snapshot = await self._snapshots.latest() or notes.Snapshot(
                 state.session.agent, state.note.conversation, {}
             )
-        changes = await self._checkpoints.after_turn(turn)
+        changes, cuts = await self._live.log.shortened(await self._checkpoints.after_turn(turn))
         if turn.routed_to and turn.outcome and turn.outcome.stop_reason != pb.Turn.CANCELLED:
             services.latencies.add(turn.routed_to, state.meter.turn.working_time.ToNanoseconds() / 1e9)
-        return inputs.Saved(snapshot, changes, items.last_message, items.origins())
+        return inputs.Saved(snapshot, changes, items.last_message, items.origins(), cuts)
 
     async def _prompt_as_sent(self, turn: pb.Turn) -> str:
         store = self._services.store

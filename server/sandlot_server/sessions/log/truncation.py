@@ -42,15 +42,15 @@ def fit(event: pb.Event, keep: Callable[[bytes], str]) -> None:
     longest = sorted(texts(owner), key=lambda text: len(text.value), reverse=True)[:_MAX_CUTS]
     for size in _KEEP_BYTES:
         for text in longest:
-            if event.ByteSize() <= MAX_EVENT_BYTES:
-                return
             if len(data := text.value.encode()) > size:
+                if event.ByteSize() <= MAX_EVENT_BYTES:
+                    return
                 mark(text.path, text.value.encode)
                 text.replace(head(data, size))
     while event.ByteSize() > MAX_EVENT_BYTES:
         candidates = (entry for entry in lists(owner) if entry[0] != "truncated")
         path, values = max(candidates, key=lambda entry: sum(map(_size, entry[1])))
-        mark(path, partial(_as_json, values))
+        mark(path, partial(as_json, values))
         del values[len(values) // 2 :]
 
 
@@ -58,7 +58,6 @@ def _size(value: Any) -> int:
     return 2 + (value.ByteSize() if isinstance(value, Message) else len(value))
 
 
-def _as_json(values: Any) -> bytes:
-    return json.dumps(
-        [MessageToDict(each) if isinstance(each, Message) else each for each in values]
-    ).encode()
+def as_json(values: Any) -> bytes:
+    entries = (json.dumps(MessageToDict(each) if isinstance(each, Message) else each) for each in values)
+    return f"[{', '.join(entries)}]".encode()

@@ -1,10 +1,11 @@
 """A session's end of its log. Events are emitted without waiting, and committed behind, in batches."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import anyio
 import msgspec
 
 from sandlot import v1 as pb
@@ -12,10 +13,11 @@ from sandlot_server.concurrency import Wakeup
 from sandlot_server.errors import SandlotError, Unavailable
 from sandlot_server.masking.masker import Masker, map_texts
 from sandlot_server.sessions.log.observers import Outbox
-from sandlot_server.sessions.log.truncation import MAX_EVENT_BYTES, content_id, fit
+from sandlot_server.sessions.log.truncation import MAX_EVENT_BYTES, as_json, content_id, fit
 from sandlot_server.store.contract import Batch, Store
 
 MAX_DELTA_CHARS = 128 << 10  # at four bytes each, still well inside an event
+MAX_FILE_CHANGES = 2000
 _BACKLOG_BYTES = 1 << 20
 
 
@@ -84,6 +86,22 @@ class Log:
         self._changed(len(data))
         return id_
 
+    def keep_all(self, by_id: Mapping[str, bytes]) -> None:
+        self._batch.contents.update(by_id)
+        self._changed(sum(map(len, by_id.values())))
+
+    async def shortened(
+        self, changes: Sequence[pb.FileChange]
+    ) -> tuple[Sequence[pb.FileChange], list[pb.Truncation]]:
+        """As many as an event lists. All of them are stored, off the event loop, and the mark leads there."""
+        if len(changes) <= MAX_FILE_CHANGES:
+            return changes, []
+        id_, data = await anyio.to_thread.run_sync(_masked_list, changes, self.masker)
+        self.keep_all({id_: data})
+        return changes[:MAX_FILE_CHANGES], [
+            pb.Truncation(field="file_changes", content_id=id_, size_bytes=len(data))
+        ]
+
     def note(self, name: str, value: bytes) -> None:
         self._batch.notes[name] = value
         self._changed(len(value))
@@ -131,3 +149,9 @@ class Log:
         self._changes += 1
         self._backlog += size
         self._work.notify()
+
+
+def _masked_list(changes: Sequence[pb.FileChange], masker: Masker) -> tuple[str, bytes]:
+    for change in changes:
+        masker.message(change)
+    return content_id(data := as_json(changes)), data

@@ -348,6 +348,7 @@ class Saved(Input):
     file_changes: Sequence[pb.FileChange] = ()
     last_message: pb.Item | None = None
     still_working: Collection[str] = ()  # the turns whose work goes on
+    cuts: Sequence[pb.Truncation] = ()  # of `file_changes`
 
 
 class FilesRestored(Input):

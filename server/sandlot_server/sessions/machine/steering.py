@@ -3,10 +3,12 @@
 from collections.abc import Callable
 
 from sandlot import v1 as pb
-from sandlot_server.errors import FailedPrecondition
+from sandlot_server.errors import FailedPrecondition, ResourceExhausted
 from sandlot_server.sessions.machine import effects, inputs
 from sandlot_server.sessions.machine.state import Sent, Steering, Turn
 from sandlot_server.sessions.machine.transition import Transition
+
+_MAX_WAITING, _MAX_WAITING_CHARS = 100, 1 << 20
 
 
 def steer(t: Transition, command: inputs.Steer) -> None:
@@ -19,6 +21,11 @@ def steer(t: Transition, command: inputs.Steer) -> None:
         raise FailedPrecondition(
             "TURN_NOT_RUNNING", "A compaction cannot be steered. Use CreateTurn instead."
         )
+    if (
+        len(turn.steering) >= _MAX_WAITING
+        or sum(len(each.text) for each in turn.steering) > _MAX_WAITING_CHARS
+    ):
+        raise ResourceExhausted("QUEUE_FULL", "The model has yet to read the earlier steers. Wait for that.")
     turn.steering.append(steering := Steering(command.item_id, command.text))
     t.emit(turn.id, item_started=_item(turn, steering, pb.Item.IN_PROGRESS))
 

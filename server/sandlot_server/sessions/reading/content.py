@@ -1,5 +1,7 @@
 """Reads what events refer to and do not hold: attachments, cut text, open items' text, and notes."""
 
+import io
+import math
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, TypeVar
 
@@ -65,8 +67,14 @@ async def read_content(store: Store, session_id: str, content_id: str) -> AsyncI
     )
 
 
-async def read_whole(store: Store, session_id: str, content_id: str) -> bytes:
-    return b"".join([piece async for piece in read_content(store, session_id, content_id)])
+async def read_whole(store: Store, session_id: str, content_id: str, enough: float = math.inf) -> bytes:
+    """It stops once it has `enough` bytes."""
+    data = io.BytesIO()
+    async for piece in read_content(store, session_id, content_id):
+        data.write(piece)
+        if data.tell() >= enough:
+            break
+    return data.getvalue()
 
 
 async def whole_text(

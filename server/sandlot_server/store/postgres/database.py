@@ -6,17 +6,13 @@ import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import anyio
 import asyncpg
 
 from sandlot_server.errors import ResourceExhausted, SandlotError, Unavailable
-
-if TYPE_CHECKING:
-    Connection = asyncpg.Connection[asyncpg.Record]
-else:
-    Connection = asyncpg.Connection
+from sandlot_server.store.postgres.connecting import Connection, Connector
 
 T = TypeVar("T")
 
@@ -33,16 +29,7 @@ _TRANSIENT = (
 )
 RETRY_SECONDS = 0.2
 
-_CONNECT_SECONDS = 10
 _STATEMENT_SECONDS = 120
-_SETTINGS = {
-    "application_name": "sandlot",
-    "search_path": "sandlot",
-    "jit": "off",
-    "default_transaction_isolation": "read committed",
-    "idle_in_transaction_session_timeout": "30s",
-    "tcp_user_timeout": "60s",  # a listener that reads nothing would let notifications pile up
-}
 
 
 def unavailable(cause: object) -> Unavailable:
@@ -58,7 +45,7 @@ class Database:
     """A pool, which connects on first use."""
 
     def __init__(self, url: str, size: int, patience_seconds: float) -> None:
-        self._url = url
+        self.connect = Connector(url).connect
         self._patience_seconds = patience_seconds
         self._pool = asyncpg.create_pool(
             min_size=0, max_size=size, connect=lambda *_, **__: self.connect(), reset=_keep_as_it_is
@@ -68,9 +55,6 @@ class Database:
     async def __aenter__(self) -> Self:
         await self._pool
         return self
-
-    async def connect(self) -> Connection:
-        return await asyncpg.connect(self._url, timeout=_CONNECT_SECONDS, server_settings=_SETTINGS)
 
     async def fetch(self, sql: str, *values: object) -> list[asyncpg.Record]:
         values = tuple(storable(value) if isinstance(value, str) else value for value in values)

@@ -1,9 +1,10 @@
 """The stored format. A change is a further numbered file, which running replicas must survive."""
 
+import re
 from pathlib import Path
 
 from sandlot_server.errors import FailedPrecondition
-from sandlot_server.store.postgres.database import Connection
+from sandlot_server.store.postgres.connecting import Connection
 
 MIGRATIONS = [file.read_text() for file in sorted(Path(__file__).parent.glob("*.sql"))]
 
@@ -27,5 +28,9 @@ async def migrate(db: Connection) -> None:
                 f"The database was written by a newer Sandlot (format {version}; this one reads up to "
                 f"{len(MIGRATIONS)}), and has been left untouched. Upgrade Sandlot, or use another database.",
             )
+        if version and not await db.fetchval("SELECT to_regclass('sandlot.sessions')"):
+            # Behind a pooler that dropped its search path, 0.1.0 put everything there.
+            for kind, name in re.findall(r"(?m)^CREATE (TABLE|FUNCTION|TYPE) (\w+)", MIGRATIONS[0]):
+                await db.execute(f"ALTER {kind} public.{name} SET SCHEMA sandlot")
         for number, script in enumerate(MIGRATIONS[version:], version + 1):
             await db.execute(f"{script}; INSERT INTO sandlot.migrations VALUES ({number})")

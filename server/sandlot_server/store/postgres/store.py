@@ -1,6 +1,7 @@
 """The part of the Store contract that is PostgreSQL's own."""
 
 import asyncio
+import ssl
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
@@ -12,11 +13,12 @@ from sandlot_server.errors import FailedPrecondition, SandlotError
 from sandlot_server.store.contract import Batch, Leases, Store, StoredEvent, no_such_session
 from sandlot_server.store.index import Changes
 from sandlot_server.store.postgres import schema
-from sandlot_server.store.postgres.database import ERRORS, RETRY_SECONDS, Connection, Database, storable
+from sandlot_server.store.postgres.connecting import Connection, Connector
+from sandlot_server.store.postgres.database import ERRORS, RETRY_SECONDS, Database, storable
 from sandlot_server.store.postgres.leases import RENEWALS_PER_LEASE, Member, PostgresLeases
 from sandlot_server.store.postgres.url import check_url
 from sandlot_server.store.postgres.writer import Writer
-from sandlot_server.store.sql import IS_DRAFT, UNFINISHED_SESSIONS, SqlStore, session_exists
+from sandlot_server.store.sql import IS_AT_REST, IS_DRAFT, UNFINISHED_SESSIONS, SqlStore, session_exists
 
 _READERS = 5
 _LEAVE_SECONDS = 2
@@ -26,22 +28,17 @@ _LEAVE_SECONDS = 2
 async def open_postgres(url: str, replica: Member) -> AsyncIterator[tuple[Store, Leases]]:
     """Uses eight connections at most: the readers, and one each to write, to renew and to listen."""
     where = check_url(url)
+    try:
+        await _prepare(url)
+    except (*ERRORS, ValueError) as error:
+        cause = str(error).partition("\n")[0] or "it did not answer"
+        message = f"Cannot use the database at {where}: {cause}. Check --store, and that it is running."
+        raise FailedPrecondition("BAD_STORE", message) from None
     async with AsyncExitStack() as stack:
         readers, writing = [
             await stack.enter_async_context(Database(url, size, replica.lease_seconds))
             for size in (_READERS, 1)
         ]
-        try:
-            db = await readers.connect()
-            try:
-                await schema.migrate(db)
-            finally:
-                db.terminate()
-        except (*ERRORS, ValueError) as error:
-            cause = str(error).partition("\n")[0] or "it did not answer"
-            message = f"Cannot use the database at {where}: {cause}. Check --store, and that it is running."
-            raise FailedPrecondition("BAD_STORE", message) from None
-
         leases = PostgresLeases(replica, readers, url)
         writer = Writer(writing, leases.name, leases.run)
         store = PostgresStore(readers, writer, leases, replica.lease_seconds)
@@ -61,6 +58,22 @@ async def open_postgres(url: str, replica: Member) -> AsyncIterator[tuple[Store,
                 writer.abandon()
                 with anyio.move_on_after(_LEAVE_SECONDS, shield=True), suppress(SandlotError):
                     await leases.leave()
+
+
+async def _prepare(url: str) -> None:
+    connector = Connector(url)
+    try:
+        await connector.require_own_backends()
+    except ssl.SSLCertVerificationError as error:
+        why = "channel_binding=require is met by verifying it, and " * connector.verifies_for_channel_binding
+        raise ValueError(
+            f"its certificate is not trusted ({why}{error.verify_message}). Name its authority in sslrootcert"
+        ) from None
+    db = await connector.connect()
+    try:
+        await schema.migrate(db)
+    finally:
+        db.terminate()
 
 
 class PostgresStore(SqlStore):
@@ -122,6 +135,10 @@ class PostgresStore(SqlStore):
 
     async def size(self) -> int:
         return int((await self._rows("SELECT coalesce(sum(bytes), 0) FROM sessions"))[0][0])
+
+    async def size_in_use(self) -> int:
+        sql = f"SELECT coalesce(sum(bytes), 0) FROM sessions s WHERE NOT {IS_AT_REST}"
+        return int((await self._rows(sql))[0][0])
 
     async def check_room(self) -> None:
         """The database's disk is not ours to see. When it is full, appends say so."""

@@ -15,12 +15,13 @@ import filelock
 from sandlot_server.errors import FailedPrecondition, ResourceExhausted, SandlotError
 from sandlot_server.store.contract import DRAFT_PREFIX, Batch, Store, no_such_session
 from sandlot_server.store.index import Changes
-from sandlot_server.store.sql import IS_DRAFT, SqlStore, out_of_sequence, session_exists
+from sandlot_server.store.sql import IS_AT_REST, IS_DRAFT, SqlStore, out_of_sequence, session_exists
 from sandlot_server.store.sqlite.database import Database, Work
 from sandlot_server.store.sqlite.memory import MemoryDatabase
 from sandlot_server.store.sqlite.schema import SESSION_TABLES
 from sandlot_server.store.tails import take
 
+_ROW_BYTES = 100  # its key, and its entries in indexes
 _ERASE_ROWS = 200  # at a time, so that erasing a long session holds up no other
 _VACUUM_PAGES = 1000
 
@@ -87,6 +88,13 @@ class SqliteStore(SqlStore):
         sql = """SELECT (page_count - freelist_count) * page_size
                  FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
         return int((await self._rows(sql))[0][0])
+
+    async def size_in_use(self) -> int:
+        sizes = " + ".join(
+            f"(SELECT total(length({column}) + {_ROW_BYTES}) FROM {table} WHERE session = s.position)"
+            for table, column in (("events", "data"), ("contents", "data"), ("notes", "value"))
+        )
+        return int((await self._rows(f"SELECT total({sizes}) FROM sessions s WHERE NOT {IS_AT_REST}"))[0][0])
 
     async def check_room(self) -> None:
         await self._db.check_room()

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,6 +20,8 @@ _STDIN_BYTES = 256 * 1024
 _REQUEST_SECONDS = 60
 _WAIT_SECONDS = 600
 _POLL_SECONDS = 0.25
+_CREATE_ATTEMPTS = 5
+_RENEW_SECONDS = 60  # for a token that does not say when it expires
 _STDIN, _STDOUT, _STDERR, _STATUS = (bytes([channel]) for channel in range(4))
 _HOPELESS = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "CreateContainerConfigError")
 
@@ -45,9 +46,10 @@ class Vendor:
             settings.connection_pool_maxsize = 0  # no limit: each running sandbox holds one
             try:
                 if path := self._config.kubernetes.kubeconfig:
-                    await config.load_kube_config(
+                    loader = await config.load_kube_config(
                         str(path), client_configuration=settings, persist_config=False
                     )
+                    settings.refresh_api_key_hook = _renewing(loader)
                 else:
                     config.load_incluster_config(settings, environ=self._site.environ)
             except (config.ConfigException, OSError) as error:
@@ -60,18 +62,31 @@ class Vendor:
         return self._connected
 
     async def create(self, sandbox: pb.Sandbox) -> str:
-        name = f"sandlot-{secrets.token_hex(8)}"
-        claim = objects.claim(sandbox, name, self._config)
+        claim = objects.claim(sandbox, sandbox.external_id, self._config)
         with _explained():
-            await (await self._cluster()).core.create_namespaced_persistent_volume_claim(
-                body=claim, **self._where
-            )
-        return name
+            await self._create((await self._cluster()).core.create_namespaced_persistent_volume_claim, claim)
+        return sandbox.external_id
+
+    async def _create(self, create: Any, body: objects.Json) -> None:
+        """Unless it exists. Any other conflict, as over a quota's count, usually passes."""
+        for attempts_left in reversed(range(_CREATE_ATTEMPTS)):
+            try:
+                await create(body=body, **self._where)
+                return
+            except client.ApiException as error:
+                if error.status == 409 and _status(error).get("reason") == "AlreadyExists":
+                    return
+                if error.status != 409 or not attempts_left:
+                    raise
+            await anyio.sleep(_POLL_SECONDS)
 
     async def _pod(self, sandbox: pb.Sandbox) -> Any:
         with _explained(), _unless(404):
             return await (await self._cluster()).core.read_namespaced_pod(sandbox.external_id, **self._where)
         return None
+
+    async def find(self, name: str) -> Sequence[str]:
+        return [name]
 
     async def wake(self, sandbox: pb.Sandbox) -> None:
         cluster = await self._cluster()
@@ -84,12 +99,10 @@ class Vendor:
             pod = await self._pod(sandbox)
             if pod and (pod.metadata.deletion_timestamp or pod.status.phase in ("Succeeded", "Failed")):
                 await self.suspend(sandbox)
-            with _unless(409):  # first, so that the pod never runs without it
-                policy = objects.network_policy(sandbox, claim.metadata.uid)
-                await cluster.network.create_namespaced_network_policy(body=policy, **self._where)
-            with _unless(409):
-                body = objects.pod(sandbox, claim.metadata.uid, self._config)
-                await cluster.core.create_namespaced_pod(body=body, **self._where)
+            policy = objects.network_policy(sandbox, claim.metadata.uid)  # the pod never runs without it
+            await self._create(cluster.network.create_namespaced_network_policy, policy)
+            body = objects.pod(sandbox, claim.metadata.uid, self._config)
+            await self._create(cluster.core.create_namespaced_pod, body)
         if problem := await self._why_not_running(sandbox):
             await self.suspend(sandbox)  # or it could start later, for nobody
             raise FailedPrecondition(
@@ -103,8 +116,9 @@ class Vendor:
         while pod := await self._pod(sandbox):
             if pod.status.phase == "Running":
                 return ""
-            states = [status.state for status in pod.status.container_statuses or ()]
-            causes = [state.waiting or state.terminated for state in states if not state.running]
+            statuses = [*(pod.status.init_container_statuses or ()), *(pod.status.container_statuses or ())]
+            states = [status.state for status in statuses if not (status.ready or status.state.running)]
+            causes = [state.waiting or state.terminated for state in states]
             causes += [each for each in pod.status.conditions or () if each.status == "False"]
             hopeless = pod.status.phase != "Pending" or any(cause.reason in _HOPELESS for cause in causes)
             if hopeless or anyio.current_time() > deadline:
@@ -186,10 +200,26 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except client.ApiException as error:
-        message = str(error.reason)
-        with contextlib.suppress(ValueError, TypeError, KeyError):
-            message = json.loads(error.body or "")["message"]
-        raise _Refusal(error.status, message) from None
+        raise _Refusal(error.status, _status(error).get("message") or str(error.reason)) from None
+
+
+def _status(error: client.ApiException) -> objects.Json:
+    with contextlib.suppress(ValueError, TypeError):
+        return dict(json.loads(error.body or ""))
+    return {}
+
+
+def _renewing(loader: Any) -> Any:
+    """The client runs an exec plug-in, as for EKS and GKE, only once. Its loader knows the expiry."""
+    due = anyio.current_time() + _RENEW_SECONDS
+
+    async def renew(settings: client.Configuration) -> None:
+        nonlocal due
+        if hasattr(loader, "exec_plugin_expiry") or anyio.current_time() > due:
+            due = anyio.current_time() + _RENEW_SECONDS
+            await loader.load_and_set(settings)
+
+    return renew
 
 
 @contextlib.contextmanager

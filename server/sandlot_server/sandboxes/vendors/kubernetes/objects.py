@@ -13,6 +13,8 @@ Json = dict[str, Any]
 
 CONTAINER = "sandbox"
 _USER = 1000
+_RESERVED_BYTES = 1 << 30
+_MAKE_FOLDER = "import os, sys; os.makedirs(sys.argv[1], exist_ok=True)"
 _SELECTOR = "sandlot-pod"
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.A)
 
@@ -83,7 +85,21 @@ def pod(sandbox: pb.Sandbox, claim_uid: str, config: SandboxesConfig) -> Json:
     if sandbox.limits.memory_bytes:
         limits["memory"] = str(sandbox.limits.memory_bytes)
     mounts = [{"name": "files", "mountPath": config.remote_folder}]
+    # With no request, a pod would reserve its whole limit.
+    requests = (
+        {"memory": str(min(sandbox.limits.memory_bytes, _RESERVED_BYTES))} if "memory" in limits else {}
+    )
+    container = {
+        "image": sandbox.image,
+        "resources": {"limits": limits, "requests": requests},
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    first = []
     if not PurePosixPath(sandbox.workspace).is_relative_to(config.remote_folder):
+        # The kubelet would make the folder as root, and git distrusts one that belongs to another user.
+        make = ["python3", "-I", "-S", "-c", _MAKE_FOLDER, f"{config.remote_folder}/workspace"]
+        first = [{**container, "name": "workspace", "command": make, "volumeMounts": list(mounts)}]
         mounts.append({"name": "files", "mountPath": sandbox.workspace, "subPath": "workspace"})
     spec: Json = {
         "restartPolicy": "Never",
@@ -96,16 +112,15 @@ def pod(sandbox: pb.Sandbox, claim_uid: str, config: SandboxesConfig) -> Json:
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
+        "imagePullSecrets": [{"name": name} for name in config.kubernetes.image_pull_secrets],
+        "initContainers": first,
         "containers": [
             {
+                **container,
                 "name": CONTAINER,
-                "image": sandbox.image,
                 "command": ["python3", "-I", "-S", "-c", _HOLD],
                 "args": [lease(sandbox, config), str(config.lifetime_seconds)],
-                "resources": {"limits": limits},
-                "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
                 "volumeMounts": mounts,
-                "terminationMessagePolicy": "FallbackToLogsOnError",
             }
         ],
         "volumes": [{"name": "files", "persistentVolumeClaim": {"claimName": sandbox.external_id}}],

@@ -120,11 +120,9 @@ def _as_it_can_use(adapter: Adapter, server: pb.McpServer) -> pb.McpServer:
 async def _checked(
     live: LiveSession, examiner: Examiner, tool: pb.Tool, run: Handler, arguments: Json
 ) -> Result:
-    if mistake := await anyio.to_thread.run_sync(
-        structured_output.mistake_in, arguments, tool.input_schema_json
-    ):
-        return Result(f"The arguments do not meet the tool's schema: {mistake}", True)
     input_json = json.dumps(arguments, ensure_ascii=False)
+    if mistake := await structured_output.mistake_in(input_json, tool.input_schema_json):
+        return Result(f"The arguments do not meet the tool's schema: {mistake}", True)
     call = pb.ToolCall(name=full_name(tool.name), category=pb.ToolCall.MCP, input_json=input_json)
     answer = await _permission(live, examiner, call)
     if answer.updated_input_json:

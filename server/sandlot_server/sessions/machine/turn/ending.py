@@ -48,6 +48,7 @@ def saved(t: Transition, turn: Turn, saved: inputs.Saved) -> None:
         note.latest_snapshot, note.ahead_of_snapshot, note.has_mid_turn_snapshot = turn.id, False, False
         t.save_note()
     resource.file_changes.extend(saved.file_changes)
+    resource.truncated.extend(saved.cuts)
     if message := saved.last_message:
         resource.output_text = message.agent_message.text
         for mark in message.truncated:

@@ -1,0 +1,44 @@
+"""No rented sandbox is left behind, whatever becomes of the call that makes it."""
+
+import pytest
+
+from sandlot import v1 as pb
+from sandlot_server.errors import SandlotError
+from sandlot_server.sandboxes.remote.provider import RemoteProvider
+from tests.support.hosted import places
+from tests.support.sandboxes import until, workspaces_in
+
+pytestmark = pytest.mark.anyio
+
+
+class Crash(BaseException):
+    pass
+
+
+@pytest.fixture(params=["e2b", "daytona", "boxd", "vercel"])
+def vendor(request, stand_ins):
+    with places.pointed_at(stand_ins(request.param)) as cloud:
+        yield request.param, cloud
+
+
+@pytest.mark.parametrize(
+    "fault", [SandlotError("LOST", "The answer was lost."), Crash()], ids=["error", "crash"]
+)
+async def test_one_whose_id_was_never_recorded_is_destroyed_and_no_other(
+    vendor, tmp_path, monkeypatch, fault
+):
+    (name, cloud), create = vendor, RemoteProvider.create
+
+    async def create_and_fail(*arguments):
+        await create(*arguments)
+        raise fault
+
+    async with workspaces_in(tmp_path, cloud.environ, **cloud.config) as first:
+        await first.open((await first.create(pb.Sandbox(id="kept", provider=name))).id)
+        monkeypatch.setattr(RemoteProvider, "create", create_and_fail)
+        with pytest.raises(type(fault)):
+            await first.open((await first.create(pb.Sandbox(id="lost", provider=name))).id)
+    assert len(cloud.boxes) == (2 if isinstance(fault, Crash) else 1)
+    async with workspaces_in(tmp_path, cloud.environ, **cloud.config):
+        await until(lambda: len(cloud.boxes) == 1)
+    assert [box.labels["sandlot-sandbox"] for box in cloud.boxes.values()] == ["kept"]
