@@ -3,7 +3,7 @@
 import tempfile
 import threading
 import time
-from contextlib import closing
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -11,12 +11,20 @@ import psutil
 from tests.support.heavy import CASES, outcome_of
 from tests.support.server import Server
 
-FIXED_SIZE = ("secrets_at_the_limit", "large_attachment", "huge_prompt", "prompt_at_the_limit")
+FIXED_SIZE = (
+    "secrets_at_the_limit",
+    "large_attachment",
+    "huge_prompt",
+    "prompt_at_the_limit",
+    "prompt_past_the_limit",
+)
 SCALES = {"large_folder": (10, 100)} | dict.fromkeys(FIXED_SIZE, (1,))
 
 
 def measure(prepare, scale):
-    with closing(Server()) as server, tempfile.TemporaryDirectory() as folder:
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.callback((server := Server()).discard)
         bystander, process = server.start().session(), psutil.Process(server.process.pid)
         bystander.ask("SAY ready")
         size, send = prepare(server, Path(folder), scale)

@@ -47,10 +47,11 @@ def test_a_reload_and_a_restart_lose_nothing(visit, start_server):
     expect(page.get_by_text("out of reach")).to_be_visible()
     prompt_box(page).press("Enter")
     server.restart()
-    expect(said(page)).to_have_text(["first", "half written"])
-    expect(transcript(page)).to_contain_text("Server restart")
-    expect(permission(page)).to_be_hidden()
     expect(page.get_by_text("out of reach")).to_be_hidden()
+    expect(transcript(page)).to_contain_text("The server stopped.")
+    permission(page).get_by_role("button", name="Deny").first.click()
+    expect(said(page).last).to_have_text("half written")
+    expect(permission(page)).to_be_hidden()
     assert len(session.call("ListTurns").turns) == 2
 
 

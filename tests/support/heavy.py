@@ -205,6 +205,11 @@ def _prompting(server, folder, size):
 
 
 @case("PROMPT_TOO_LARGE")
+def prompt_past_the_limit(server, folder, _):
+    return _prompting(server, folder, 5 * MB)
+
+
+@case("REQUEST_TOO_LARGE")
 def huge_prompt(server, folder, _):
     return _prompting(server, folder, 30 * MB)
 

@@ -20,7 +20,7 @@ from google.rpc import error_details_pb2, status_pb2
 
 from sandlot_server.errors import InvalidArgument, SandlotError, first_cause
 from sandlot_server.rpc.auth import Authenticator, Caller
-from sandlot_server.rpc.field_count import MAX_FIELDS, refuse_too_many_fields
+from sandlot_server.rpc.oversized import MAX_FIELDS, refuse_oversized
 from sandlot_server.rpc.unknown import refuse_unknown
 from sandlot_server.sessions.driver.services import Services
 
@@ -76,7 +76,7 @@ class _Method:
     async def _parse(self, data: bytes) -> Message:
         kind = self.descriptor.input_type
         if len(data) > 2 * MAX_FIELDS:
-            await anyio.to_thread.run_sync(refuse_too_many_fields, data, kind)
+            await anyio.to_thread.run_sync(refuse_oversized, data, kind)
         try:
             request = message_factory.GetMessageClass(kind).FromString(data)
         except DecodeError:

@@ -37,7 +37,7 @@ class _Totals(msgspec.Struct):
     removed_lines: int
 
 
-class _File(msgspec.Struct):
+class _File(msgspec.Struct, gc=False):
     path: str
     kind: Literal["ADDED", "MODIFIED", "DELETED"]
     hunks: str = ""

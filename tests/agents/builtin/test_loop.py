@@ -325,14 +325,18 @@ def test_the_history_goes_on_across_providers_and_a_crash_of_the_server(start_se
     for api in apis:
         session.update(endpoint=api)
         assert api in session.ask(f"THINK hm\nRUN echo {api}")
-    session.wait_for("item_delta", turn=session.start("RUN echo cut short\nHANG"))
+    session.wait_for("item_delta", turn=(cut := session.start("RUN echo cut short\nHANG")))
     [loop] = loops_of(server)
     server.restart()
     until(lambda: has_ended(loop))
+    session.call("CancelTurn", turn_id=cut.id)
     memory = session.ask("RECALL")
     assert [word for word in (*apis, "cut short") if word not in memory] == []
     assert "sandlot-handover" not in memory
-    assert select(session.events(), "notice") == []
+    assert {notice.kind for notice in select(session.events(), "notice")} <= {
+        pb.Notice.PAUSED,
+        pb.Notice.RESUMED,
+    }
 
 
 def loops_of(server):

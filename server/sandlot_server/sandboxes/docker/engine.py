@@ -111,23 +111,24 @@ class Engine:
             await container.delete(force=True, v=True)
 
     async def remove_all(self, label: str) -> None:
-        """podman refuses one that is just ending, and a network's holder while others are in it."""
+        """podman fails any call on one that is just ending, and keeps a network's holder in use."""
         deadline = anyio.current_time() + _REMOVE_SECONDS
         while True:
-            with self.asking():
-                found = await self._docker.containers.list(all=True, filters=_filter(label))
-            if not found:
-                return
-            if anyio.current_time() > deadline:
-                raise FailedPrecondition(
-                    "SANDBOX_FAILED", f"The engine does not remove the container {found[0].id}. See its log."
-                )
-            for container in sorted(found, key=lambda each: each["Labels"][f"{LABEL}.role"] == "holder"):
-                await self.kill(container, 9)
-                try:
+            try:
+                with self.asking():
+                    found = await self._docker.containers.list(all=True, filters=_filter(label))
+                if not found:
+                    return
+                for container in sorted(found, key=lambda each: each["Labels"][f"{LABEL}.role"] == "holder"):
+                    with contextlib.suppress(FailedPrecondition):
+                        await self.kill(container, 9)
                     await self.remove(container)
-                except FailedPrecondition:
-                    await anyio.sleep(0.1)
+                cause = f"It keeps {found[0].id}. See its log."
+            except FailedPrecondition as error:
+                cause = error.message
+                await anyio.sleep(0.1)
+            if anyio.current_time() > deadline:
+                raise FailedPrecondition("SANDBOX_FAILED", f"The engine does not remove a container. {cause}")
 
     async def memory_events(self, label: str, since: float) -> list[tuple[str, int]]:
         """The container and the time of each kill for lack of memory."""

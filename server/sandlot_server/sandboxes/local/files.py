@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import errno
 import functools
+import heapq
 import itertools
 import os
 import secrets
@@ -22,7 +23,7 @@ from sandlot_server.sandboxes.local.paths import Place, open_folder, remove_tree
 
 T = TypeVar("T")
 
-_LARGE_FOLDER, _REMEMBERED_FOLDERS = 1000, 4
+_LARGE_FOLDER, _REMEMBERED_FOLDERS, _SORTED_AT_ONCE = 1000, 4, 10_000
 _large_folders: dict[object, list[str]] = {}  # so that each further page does not read the folder again
 _CHUNK_BYTES = 256 * 1024
 _KINDS: dict[int, Literal["file", "directory", "symlink"]] = {
@@ -265,9 +266,15 @@ def _steps(folder: int, recursive: bool, *, goes_on: bool) -> list[str]:
     key = status.st_dev, status.st_ino, status.st_ctime_ns, recursive
     if goes_on and (steps := _large_folders.get(key)):
         return steps
+    names = []
     with os.scandir(folder) as entries:
-        found = [(entry.name, recursive and entry.is_dir(follow_symlinks=False)) for entry in entries]
-    steps = sorted([name for name, _ in found] + [f"{name}/" for name, is_entered in found if is_entered])
+        for entry in entries:
+            names.append(entry.name)
+            if recursive and entry.is_dir(follow_symlinks=False):
+                names.append(f"{entry.name}/")
+    # In parts, since no other thread runs during a sort.
+    parts = (sorted(names[at : at + _SORTED_AT_ONCE]) for at in range(0, len(names), _SORTED_AT_ONCE))
+    steps = list(heapq.merge(*parts))
     if len(steps) > _LARGE_FOLDER:
         for oldest in list(_large_folders)[:-_REMEMBERED_FOLDERS]:
             _large_folders.pop(oldest, None)
