@@ -125,6 +125,7 @@ class Sessions(RuleBasedStateMachine):
             self.logs += ledger.close()
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)  # it is ten times slower on a busy machine
 def test_the_guarantees_hold_in_any_order(start_server):
     server, logs = start_server(), []

@@ -318,7 +318,7 @@ def test_retention_keeps_a_parent_for_as_long_as_its_child(start_server):
     child.start("HANG")  # queued, and so it runs after the restart
     newer = server.session()
     newer.call("SuspendSession")
-    server.config += "[retention]\nmax_bytes = 1\ncheck_seconds = 0.05"
+    server.config += "[retention]\nmax_age_days = 1e-9\ncheck_seconds = 0.05"
     server.restart()
 
     def listed():

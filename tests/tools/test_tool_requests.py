@@ -45,8 +45,8 @@ def test_a_bad_call_goes_back_to_the_model_and_makes_no_request(server):
     session = server.session(tools=[DOUBLE, {"name": "forbidden"}], permission_policy={"rules": rules})
     agent = Agent(session)
     for name, arguments, words in [
-        ("double", {"n": "21"}, "at $.n, '21' is not of type 'integer'"),
-        ("double", {}, "'n' is a required property"),
+        ("double", {"n": "21"}, 'at $.n, "21" is not of type "integer"'),
+        ("double", {}, '"n" is a required property'),
         ("triple", {}, "no tool 'triple'"),
         ("forbidden", {}, "policy does not allow"),
     ]:

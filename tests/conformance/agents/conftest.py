@@ -9,6 +9,8 @@ from tests.conformance.agents.subjects import AGENTS, CONFIG, SCRATCH, Subject, 
 from tests.support.driver import select
 from tests.support.server import Server
 
+SLOW_TO_START = ("opencode", "gemini")
+
 
 def applies(item):
     needs, lacks = item.get_closest_marker("needs"), item.get_closest_marker("lacks")
@@ -23,7 +25,13 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(
-    scope="package", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in AGENTS]
+    scope="package",
+    params=[
+        pytest.param(
+            name, marks=[pytest.mark.xdist_group(name), *[pytest.mark.slow] * (name in SLOW_TO_START)]
+        )
+        for name in AGENTS
+    ],
 )
 def agent(request, tmp_path_factory):
     with serve_http() as mcp_url, closing(Server(CONFIG)) as server:
