@@ -42,3 +42,16 @@ async def test_one_whose_id_was_never_recorded_is_destroyed_and_no_other(
     async with workspaces_in(tmp_path, cloud.environ, **cloud.config):
         await until(lambda: len(cloud.boxes) == 1)
     assert [box.labels["sandlot-sandbox"] for box in cloud.boxes.values()] == ["kept"]
+
+
+async def test_daytona_is_rid_of_one_that_failed_to_start_before_a_search_shows_it(
+    stand_ins, tmp_path, monkeypatch
+):
+    with places.pointed_at(stand_ins("daytona")) as cloud:
+        detail = cloud._detail
+        monkeypatch.setattr(cloud, "_detail", lambda box: detail(box) | {"status": "failed"})
+        monkeypatch.setattr(cloud, "labelled", lambda _: [])
+        async with workspaces_in(tmp_path, cloud.environ, **cloud.config) as workspaces:
+            with pytest.raises(SandlotError, match="error"):
+                await workspaces.open((await workspaces.create(pb.Sandbox(provider="daytona"))).id)
+        assert cloud.boxes == {}
