@@ -33,7 +33,11 @@ def _agents():
         ),
         (
             "observability",
-            ["turn.ended Hello.", "usage_input_tokens_total", "usage_output_tokens_total"],
+            [
+                "turn.ended Hello.",
+                "gen_ai_client_inference_usage_input",
+                "gen_ai_client_inference_usage_output",
+            ],
         ),
     ],
 )

@@ -119,7 +119,8 @@ async def test_labels_limits_image_and_network_reach_the_vendor(workspaces, plac
     first, second = place.cloud.boxes.values()
     assert first.labels.items() >= {"sandlot-sandbox": closed.id, "sandlot-session": "ses_one"}.items()
     assert (first.image, first.cpus, first.memory_mib, first.offline) == ("ours", 2, 4096, True)
-    assert not (second.offline or second.cpus or second.memory_mib)
+    assert not (second.offline or second.cpus)
+    assert (second.memory_mib or 0) == (4096 if place.name == "kubernetes" else 0)
     await workspaces.suspend(closed.id)
     await workspaces.destroy(opened.id)
     assert [box.running for box in place.cloud.boxes.values()] == [False]
