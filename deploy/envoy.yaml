@@ -90,7 +90,10 @@ static_resources:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.grpc_json_transcoder.v3.GrpcJsonTranscoder
                       proto_descriptor: sandlot.binpb
                       # `make generate` writes the next line.
-                      services: [sandlot.v1.AgentService, sandlot.v1.SandboxService]
+                      services:
+                        - sandlot.v1.AgentService
+                        - sandlot.v1.EnvironmentService
+                        - sandlot.v1.SandboxService
                       max_response_body_size: 67108864  # 4 MiB of protobuf can be many times that as JSON
                       convert_grpc_status: true
                       query_param_unescape_plus: true

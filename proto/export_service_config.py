@@ -12,6 +12,7 @@ REPEATABLE = {
     "CancelTurn",
     "InstallAgent",
     "MakeDirectory",
+    "PushSession",
     "ResolvePermissionRequest",
     "UpdateSession",
 }

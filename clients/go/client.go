@@ -17,9 +17,10 @@ import (
 	pb "sandlot.dev/go/sandlotv1"
 )
 
-// Client has every call of both services.
+// Client has every call of every service.
 type Client struct {
 	pb.AgentServiceClient
+	pb.EnvironmentServiceClient
 	pb.SandboxServiceClient
 
 	// RetryFor is how long Watch goes on trying after it has lost the server.
@@ -39,7 +40,13 @@ func Dial(address, token string, options ...grpc.DialOption) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Client{pb.NewAgentServiceClient(conn), pb.NewSandboxServiceClient(conn), time.Minute, conn}, nil
+	return &Client{
+		AgentServiceClient:       pb.NewAgentServiceClient(conn),
+		EnvironmentServiceClient: pb.NewEnvironmentServiceClient(conn),
+		SandboxServiceClient:     pb.NewSandboxServiceClient(conn),
+		RetryFor:                 time.Minute,
+		conn:                     conn,
+	}, nil
 }
 
 // Close closes the connection. Turns go on without it.

@@ -2,6 +2,8 @@
 local routes = {
   {pattern = "^/v1/sessions:import$", methods = {POST = {request = "ImportSessionRequest"}}},
   {pattern = "^/v1/agents/[^/]+:install$", methods = {POST = {request = "InstallAgentRequest", json_body = "InstallAgentRequest", json_stream = true}}},
+  {pattern = "^/v1/environments/[^/]+:build$", methods = {POST = {request = "BuildEnvironmentRequest", json_body = "BuildEnvironmentRequest", json_stream = true}}},
+  {pattern = "^/v1/environments/[^/]+:cancelBuild$", methods = {POST = {request = "CancelBuildRequest", json_body = "CancelBuildRequest"}}},
   {pattern = "^/v1/sandboxes/[^/]+/files:archive$", methods = {GET = {request = "DownloadArchiveRequest", json_body = "DownloadArchiveRequest"}, PUT = {request = "UploadArchiveRequest"}}},
   {pattern = "^/v1/sandboxes/[^/]+/files:mkdir$", methods = {POST = {request = "MakeDirectoryRequest", json_body = "MakeDirectoryRequest"}}},
   {pattern = "^/v1/sandboxes/[^/]+/files:move$", methods = {POST = {request = "MoveFileRequest", json_body = "MoveFileRequest"}}},
@@ -17,6 +19,7 @@ local routes = {
   {pattern = "^/v1/sessions/[^/]+:export$", methods = {GET = {request = "ExportSessionRequest", json_body = "ExportSessionRequest"}}},
   {pattern = "^/v1/sessions/[^/]+:fork$", methods = {POST = {request = "ForkSessionRequest", json_body = "ForkSessionRequest"}}},
   {pattern = "^/v1/sessions/[^/]+:previewRewind$", methods = {GET = {request = "PreviewRewindRequest", json_body = "PreviewRewindRequest"}}},
+  {pattern = "^/v1/sessions/[^/]+:push$", methods = {POST = {request = "PushSessionRequest", json_body = "PushSessionRequest"}}},
   {pattern = "^/v1/sessions/[^/]+:rewind$", methods = {POST = {request = "RewindSessionRequest", json_body = "RewindSessionRequest"}}},
   {pattern = "^/v1/sessions/[^/]+:suspend$", methods = {POST = {request = "SuspendSessionRequest", json_body = "SuspendSessionRequest"}}},
   {pattern = "^/v1/sandboxes/[^/]+/processes/[^/]+/output:watch$", methods = {GET = {request = "WatchProcessOutputRequest", json_body = "WatchProcessOutputRequest", json_stream = true}}},
@@ -30,6 +33,7 @@ local routes = {
   {pattern = "^/v1/sessions/[^/]+/turns/[^/]+:mark$", methods = {POST = {request = "MarkTurnRequest", json_body = "MarkTurnRequest"}}},
   {pattern = "^/v1/sessions/[^/]+/turns/[^/]+:steer$", methods = {POST = {request = "SteerTurnRequest", json_body = "SteerTurnRequest"}}},
   {pattern = "^/v1/agents$", methods = {GET = {request = "ListAgentsRequest", json_body = "ListAgentsRequest"}}},
+  {pattern = "^/v1/environments$", methods = {POST = {request = "CreateEnvironmentRequest", json_body = "Environment"}, GET = {request = "ListEnvironmentsRequest", json_body = "ListEnvironmentsRequest"}}},
   {pattern = "^/v1/profiles$", methods = {GET = {request = "ListProfilesRequest", json_body = "ListProfilesRequest"}}},
   {pattern = "^/v1/providers$", methods = {GET = {request = "ListProvidersRequest", json_body = "ListProvidersRequest"}}},
   {pattern = "^/v1/sandboxes$", methods = {POST = {request = "CreateSandboxRequest", json_body = "Sandbox"}, GET = {request = "ListSandboxesRequest", json_body = "ListSandboxesRequest"}}},
@@ -37,6 +41,7 @@ local routes = {
   {pattern = "^/v1/tokens$", methods = {POST = {request = "CreateTokenRequest", json_body = "Token"}}},
   {pattern = "^/v1/agents/[^/]+$", methods = {GET = {request = "GetAgentRequest", json_body = "GetAgentRequest"}}},
   {pattern = "^/v1/agents/[^/]+/models$", methods = {GET = {request = "ListModelsRequest", json_body = "ListModelsRequest"}}},
+  {pattern = "^/v1/environments/[^/]+$", methods = {GET = {request = "GetEnvironmentRequest", json_body = "GetEnvironmentRequest"}, PATCH = {request = "UpdateEnvironmentRequest", json_body = "Environment"}, DELETE = {request = "DeleteEnvironmentRequest", json_body = "DeleteEnvironmentRequest"}}},
   {pattern = "^/v1/profiles/[^/]+$", methods = {GET = {request = "GetProfileRequest", json_body = "GetProfileRequest"}}},
   {pattern = "^/v1/profiles/[^/]+/examples$", methods = {GET = {request = "ListExamplesRequest", json_body = "ListExamplesRequest"}}},
   {pattern = "^/v1/sandboxes/[^/]+$", methods = {GET = {request = "GetSandboxRequest", json_body = "GetSandboxRequest"}, DELETE = {request = "DeleteSandboxRequest", json_body = "DeleteSandboxRequest"}}},
@@ -89,6 +94,21 @@ local messages = {
     {json = "maxToolCalls", proto = "max_tool_calls"},
     {json = "maxWorkingTime", proto = "max_working_time", message = "google.protobuf.Duration"},
   },
+  ["Build"] = {
+    {json = "state", proto = "state", values = {"STATE_UNSPECIFIED", "RUNNING", "SUCCEEDED", "FAILED", "CANCELLED"}},
+    {json = "commit", proto = "commit"},
+    {json = "exitCode", proto = "exit_code"},
+    {json = "output", proto = "output"},
+    {json = "error", proto = "error"},
+    {json = "startTime", proto = "start_time", message = "google.protobuf.Timestamp"},
+    {json = "updateTime", proto = "update_time", message = "google.protobuf.Timestamp"},
+  },
+  ["BuildEnvironmentRequest"] = {
+    {json = "id", proto = "id"},
+  },
+  ["CancelBuildRequest"] = {
+    {json = "id", proto = "id"},
+  },
   ["CancelTurnRequest"] = {
     {json = "sessionId", proto = "session_id"},
     {json = "turnId", proto = "turn_id"},
@@ -109,6 +129,9 @@ local messages = {
     {json = "id", proto = "id"},
     {json = "instructions", proto = "instructions"},
   },
+  ["CreateEnvironmentRequest"] = {
+    {json = "environment", proto = "environment", message = "Environment"},
+  },
   ["CreateSandboxRequest"] = {
     {json = "sandbox", proto = "sandbox", message = "Sandbox"},
   },
@@ -127,6 +150,9 @@ local messages = {
     {json = "maxDepth", proto = "max_depth"},
     {json = "maxChildren", proto = "max_children"},
     {json = "childBudget", proto = "child_budget", message = "Budget"},
+  },
+  ["DeleteEnvironmentRequest"] = {
+    {json = "id", proto = "id"},
   },
   ["DeleteFileRequest"] = {
     {json = "sandboxId", proto = "sandbox_id"},
@@ -147,6 +173,22 @@ local messages = {
   ["DownloadArchiveRequest"] = {
     {json = "sandboxId", proto = "sandbox_id"},
     {json = "path", proto = "path"},
+  },
+  ["Environment"] = {
+    {json = "id", proto = "id"},
+    {json = "gitUrl", proto = "git_url"},
+    {json = "ref", proto = "ref"},
+    {json = "setup", proto = "setup"},
+    {json = "refresh", proto = "refresh"},
+    {json = "setupNetwork", proto = "setup_network", values = {"NETWORK_UNSPECIFIED", "MODEL_ONLY", "ALLOW_LIST", "OPEN"}},
+    {json = "setupAllowedHosts", proto = "setup_allowed_hosts", repeated = true},
+    {json = "setupSecrets", proto = "setup_secrets", map = {}},
+    {json = "setupTimeout", proto = "setup_timeout", message = "google.protobuf.Duration"},
+    {json = "sandbox", proto = "sandbox", message = "Sandbox"},
+    {json = "env", proto = "env", map = {}},
+    {json = "setupSecretNames", proto = "setup_secret_names", repeated = true},
+    {json = "fromConfig", proto = "from_config"},
+    {json = "latestBuild", proto = "latest_build", message = "Build"},
   },
   ["ExecRequest"] = {
     {json = "sandboxId", proto = "sandbox_id"},
@@ -192,6 +234,9 @@ local messages = {
     {json = "pageSize", proto = "page_size"},
     {json = "pageToken", proto = "page_token"},
   },
+  ["GetEnvironmentRequest"] = {
+    {json = "id", proto = "id"},
+  },
   ["GetPatchRequest"] = {
     {json = "sessionId", proto = "session_id"},
     {json = "fromTurnId", proto = "from_turn_id"},
@@ -227,6 +272,10 @@ local messages = {
     {json = "agentId", proto = "agent_id"},
   },
   ["ListAgentsRequest"] = {
+    {json = "pageSize", proto = "page_size"},
+    {json = "pageToken", proto = "page_token"},
+  },
+  ["ListEnvironmentsRequest"] = {
     {json = "pageSize", proto = "page_size"},
     {json = "pageToken", proto = "page_token"},
   },
@@ -332,7 +381,7 @@ local messages = {
     {json = "overwrite", proto = "overwrite"},
   },
   ["Notice"] = {
-    {json = "kind", proto = "kind", values = {"KIND_UNSPECIFIED", "INFO", "WARNING", "RETRY", "INSTALL", "CONTEXT_LOST", "HANDOVER", "MCP_SERVER_FAILED", "NETWORK_DENIED", "OUT_OF_MEMORY", "WORKSPACE_LOST", "ROUTE", "BACKOFF", "FALLBACK", "CHECK", "INPUT_DROPPED", "PAUSED", "RESUMED"}},
+    {json = "kind", proto = "kind", values = {"KIND_UNSPECIFIED", "INFO", "WARNING", "RETRY", "INSTALL", "CONTEXT_LOST", "HANDOVER", "MCP_SERVER_FAILED", "NETWORK_DENIED", "OUT_OF_MEMORY", "WORKSPACE_LOST", "ROUTE", "BACKOFF", "FALLBACK", "CHECK", "INPUT_DROPPED", "PAUSED", "RESUMED", "SETUP"}},
     {json = "message", proto = "message"},
     {json = "detail", proto = "detail", message = "Notice.Detail"},
   },
@@ -380,6 +429,14 @@ local messages = {
     {json = "outputEnd", proto = "output_end"},
     {json = "inputEnd", proto = "input_end"},
     {json = "notices", proto = "notices", repeated = true, message = "Notice"},
+  },
+  ["PushSessionRequest"] = {
+    {json = "sessionId", proto = "session_id"},
+    {json = "branch", proto = "branch"},
+    {json = "message", proto = "message"},
+    {json = "author", proto = "author"},
+    {json = "expectedDigest", proto = "expected_digest"},
+    {json = "validateOnly", proto = "validate_only"},
   },
   ["Question.Answer"] = {
     {json = "choices", proto = "choices", repeated = true},
@@ -440,6 +497,7 @@ local messages = {
     {json = "createTime", proto = "create_time", message = "google.protobuf.Timestamp"},
     {json = "externalId", proto = "external_id"},
     {json = "memoryKills", proto = "memory_kills"},
+    {json = "mountPath", proto = "mount_path"},
   },
   ["Sandbox.Limits"] = {
     {json = "memoryBytes", proto = "memory_bytes"},
@@ -471,6 +529,8 @@ local messages = {
     {json = "tools", proto = "tools", repeated = true, message = "Tool"},
     {json = "delegation", proto = "delegation", message = "Delegation"},
     {json = "trustWorkspace", proto = "trust_workspace"},
+    {json = "environment", proto = "environment"},
+    {json = "ref", proto = "ref"},
     {json = "state", proto = "state", values = {"STATE_UNSPECIFIED", "STARTING", "IDLE", "RUNNING", "WAITING", "SUSPENDED"}},
     {json = "error", proto = "error", message = "TurnError"},
     {json = "lastSequence", proto = "last_sequence"},
@@ -484,6 +544,8 @@ local messages = {
     {json = "ownChoice", proto = "own_choice", message = "AgentChoice"},
     {json = "parentSessionId", proto = "parent_session_id"},
     {json = "inheritedPolicies", proto = "inherited_policies", repeated = true, message = "PermissionPolicy"},
+    {json = "baseCommit", proto = "base_commit"},
+    {json = "gitUrl", proto = "git_url"},
   },
   ["SignalProcessRequest"] = {
     {json = "sandboxId", proto = "sandbox_id"},
@@ -573,6 +635,11 @@ local messages = {
     {json = "exitCode", proto = "exit_code"},
     {json = "stderrTail", proto = "stderr_tail"},
     {json = "retryAfter", proto = "retry_after", message = "google.protobuf.Duration"},
+  },
+  ["UpdateEnvironmentRequest"] = {
+    {json = "id", proto = "id"},
+    {json = "environment", proto = "environment", message = "Environment"},
+    {json = "updateMask", proto = "update_mask", message = "google.protobuf.FieldMask"},
   },
   ["UpdateSessionRequest"] = {
     {json = "sessionId", proto = "session_id"},

@@ -7,6 +7,7 @@ import resource
 
 from tests.bench import peer, throughput
 from tests.bench.checkpoint import checkpoint
+from tests.bench.environment import environment
 from tests.bench.first_answer import first_answer
 from tests.bench.fork import fork
 from tests.bench.heavy import heavy
@@ -20,7 +21,7 @@ ROWS = {
     row.__name__: row
     for row in (
         *(throughput.burst, throughput.fan_out, throughput.many_sessions, throughput.latency),
-        *(first_answer, relay, start_up, history, parked, checkpoint, fork, postgres, heavy),
+        *(first_answer, relay, start_up, history, parked, checkpoint, fork, environment, postgres, heavy),
     )
 }
 

@@ -9,6 +9,7 @@ import pytest
 from sandlot import v1 as pb
 from sandlot_server.policy.decision import judge
 from sandlot_server.policy.gathering import denied_paths, gather
+from sandlot_server.sandboxes.local.paths import Mapped
 from sandlot_server.sandboxes.local.survey import take_survey
 
 pytestmark = pytest.mark.anyio
@@ -36,7 +37,7 @@ class Folder:
             (self.cwd / name).symlink_to(target)
 
     async def survey(self, survey):
-        return take_survey(survey, str(self.cwd.resolve()))
+        return take_survey(survey, Mapped(*[str(self.cwd.resolve())] * 2))
 
     async def home(self, _):
         return SimpleNamespace(path=str(self.root))

@@ -16,7 +16,7 @@ import grpc
 
 from sandlot import _locations
 from sandlot import v1 as pb
-from sandlot.v1 import agent_service_pb2_grpc, sandbox_service_pb2_grpc
+from sandlot.v1 import agent_service_pb2_grpc, environment_service_pb2_grpc, sandbox_service_pb2_grpc
 from sandlot_server.sandboxes.landlock import kernel
 from tests.support import transcript
 from tests.support.driver import WAIT_SECONDS, Driver
@@ -101,6 +101,7 @@ class Stubs:
     def __init__(self, channel, token):
         self._stubs = [
             agent_service_pb2_grpc.AgentServiceStub(channel),
+            environment_service_pb2_grpc.EnvironmentServiceStub(channel),
             sandbox_service_pb2_grpc.SandboxServiceStub(channel),
         ]
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()

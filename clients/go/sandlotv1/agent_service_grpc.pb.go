@@ -54,6 +54,9 @@ type AgentServiceClient interface {
 	GetDiff(ctx context.Context, in *GetDiffRequest, opts ...grpc.CallOption) (*Diff, error)
 	// Streams the change that GetDiff describes, whole and byte for byte, as a patch for `git apply`.
 	GetPatch(ctx context.Context, in *GetPatchRequest, opts ...grpc.CallOption) (AgentService_GetPatchClient, error)
+	// Pushes the change that GetDiff describes to a branch: the agent's commits, and one for the rest. It is safe
+	// to repeat, updates a branch that the session pushed before, and never overwrites anyone else's commits.
+	PushSession(ctx context.Context, in *PushSessionRequest, opts ...grpc.CallOption) (*Push, error)
 	// Says what RewindSession would do, and changes nothing.
 	PreviewRewind(ctx context.Context, in *PreviewRewindRequest, opts ...grpc.CallOption) (*RewindPreview, error)
 	// Takes back what a turn and those after it did to the workspace, and the agent's memory of them. Other
@@ -308,6 +311,15 @@ func (x *agentServiceGetPatchClient) Recv() (*httpbody.HttpBody, error) {
 		return nil, err
 	}
 	return m, nil
+}
+
+func (c *agentServiceClient) PushSession(ctx context.Context, in *PushSessionRequest, opts ...grpc.CallOption) (*Push, error) {
+	out := new(Push)
+	err := c.cc.Invoke(ctx, "/sandlot.v1.AgentService/PushSession", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
 }
 
 func (c *agentServiceClient) PreviewRewind(ctx context.Context, in *PreviewRewindRequest, opts ...grpc.CallOption) (*RewindPreview, error) {
@@ -664,6 +676,9 @@ type AgentServiceServer interface {
 	GetDiff(context.Context, *GetDiffRequest) (*Diff, error)
 	// Streams the change that GetDiff describes, whole and byte for byte, as a patch for `git apply`.
 	GetPatch(*GetPatchRequest, AgentService_GetPatchServer) error
+	// Pushes the change that GetDiff describes to a branch: the agent's commits, and one for the rest. It is safe
+	// to repeat, updates a branch that the session pushed before, and never overwrites anyone else's commits.
+	PushSession(context.Context, *PushSessionRequest) (*Push, error)
 	// Says what RewindSession would do, and changes nothing.
 	PreviewRewind(context.Context, *PreviewRewindRequest) (*RewindPreview, error)
 	// Takes back what a turn and those after it did to the workspace, and the agent's memory of them. Other
@@ -768,6 +783,9 @@ func (UnimplementedAgentServiceServer) GetDiff(context.Context, *GetDiffRequest)
 }
 func (UnimplementedAgentServiceServer) GetPatch(*GetPatchRequest, AgentService_GetPatchServer) error {
 	return status.Errorf(codes.Unimplemented, "method GetPatch not implemented")
+}
+func (UnimplementedAgentServiceServer) PushSession(context.Context, *PushSessionRequest) (*Push, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method PushSession not implemented")
 }
 func (UnimplementedAgentServiceServer) PreviewRewind(context.Context, *PreviewRewindRequest) (*RewindPreview, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method PreviewRewind not implemented")
@@ -1158,6 +1176,24 @@ type agentServiceGetPatchServer struct {
 
 func (x *agentServiceGetPatchServer) Send(m *httpbody.HttpBody) error {
 	return x.ServerStream.SendMsg(m)
+}
+
+func _AgentService_PushSession_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PushSessionRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).PushSession(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/sandlot.v1.AgentService/PushSession",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).PushSession(ctx, req.(*PushSessionRequest))
+	}
+	return interceptor(ctx, in, info, handler)
 }
 
 func _AgentService_PreviewRewind_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
@@ -1639,6 +1675,10 @@ var _AgentService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetDiff",
 			Handler:    _AgentService_GetDiff_Handler,
+		},
+		{
+			MethodName: "PushSession",
+			Handler:    _AgentService_PushSession_Handler,
 		},
 		{
 			MethodName: "PreviewRewind",

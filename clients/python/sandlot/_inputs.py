@@ -4,6 +4,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -50,6 +51,18 @@ class SandboxSettings(TypedDict, total=False):
     labels: Mapping[str, str]
 
 
+class EnvironmentSettings(TypedDict, total=False):
+    ref: str
+    setup: str
+    refresh: str
+    setup_network: pb.Sandbox.Network.ValueType | str
+    setup_allowed_hosts: Sequence[str]
+    setup_secrets: Mapping[str, str]
+    setup_timeout: float | timedelta
+    sandbox: pb.Sandbox | Fields | str
+    env: Mapping[str, str]
+
+
 def new_id() -> str:
     return uuid.uuid4().hex[:20]
 
@@ -66,6 +79,10 @@ def sandbox(given: pb.Sandbox | Fields | str | None) -> pb.Sandbox | None:
     if isinstance(given, str):
         return pb.Sandbox(provider=given)
     return _fields.message(pb.Sandbox, given) if isinstance(given, Mapping) else given
+
+
+def environment(fields: Fields) -> pb.Environment:
+    return _fields.message(pb.Environment, {**fields, "sandbox": sandbox(fields.get("sandbox"))})
 
 
 def as_json(value: Fields | str | None) -> str | None:

@@ -81,6 +81,7 @@ function checking(transport: Transport): Transport {
 export class Calls {
   /** The generated stubs, with the token. */
   readonly agents: Stub<typeof pb.AgentService>;
+  readonly environments: Stub<typeof pb.EnvironmentService>;
   readonly sandboxes: Stub<typeof pb.SandboxService>;
   readonly #retryForMs: number | undefined;
   readonly #address: string;
@@ -92,6 +93,7 @@ export class Calls {
 
   constructor(transport: Transport, address: string, options: ConnectOptions, disconnect?: () => void) {
     this.agents = createClient(pb.AgentService, checking(transport));
+    this.environments = createClient(pb.EnvironmentService, checking(transport));
     this.sandboxes = createClient(pb.SandboxService, checking(transport));
     this.#address = address;
     this.#retryForMs = options.retryForMs;
@@ -135,8 +137,9 @@ export class Calls {
     method: Unary<Request, Reply>,
     request: NoInfer<Request>,
     options?: Abortable,
+    timeoutMs = ATTEMPT_MS,
   ): Promise<Reply> {
-    return this.#retrying((signal) => method(request, { signal, timeoutMs: ATTEMPT_MS }), options);
+    return this.#retrying((signal) => method(request, { signal, timeoutMs }), options);
   }
 
   /** What `pick` takes from each page, fetched as it is read. */

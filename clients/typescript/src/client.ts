@@ -1,8 +1,8 @@
 /** A connection to a server, and the calls that concern no single session. */
 
 import type { Abortable, Calls } from "./calls.js";
-import type * as pb from "./gen/index.js";
-import { checkOptions, type Fields, newId } from "./inputs.js";
+import * as pb from "./gen/index.js";
+import { checkOptions, type Fields, fieldPaths, newId } from "./inputs.js";
 import { Session, type Settings, sessionFields } from "./session.js";
 import type { Tool } from "./tools.js";
 
@@ -73,6 +73,55 @@ export class Client {
     const { signal, ...filter } = options;
     const request = { ...filter, labels: Object.entries(filter.labels ?? {}).map((pair) => pair.join("=")) };
     return this.calls.list(this.#stub.listSessions, request, (page) => page.sessions, { signal });
+  }
+
+  /** The same id and settings again change nothing. */
+  createEnvironment(fields: Fields<typeof pb.EnvironmentSchema>, options?: Abortable) {
+    const environment = { ...fields, id: fields.id || newId() };
+    return this.calls.unary(this.calls.environments.createEnvironment, { environment }, options);
+  }
+
+  environment(id: string, options?: Abortable): Promise<pb.Environment> {
+    return this.calls.unary(this.calls.environments.getEnvironment, { id }, options);
+  }
+
+  environments(options?: Abortable): AsyncGenerator<pb.Environment> {
+    return this.calls.list(
+      this.calls.environments.listEnvironments,
+      {},
+      (page) => page.environments,
+      options,
+    );
+  }
+
+  /** Replaces the fields that are given, even with empty values; all others stay. */
+  updateEnvironment(id: string, environment: Fields<typeof pb.EnvironmentSchema>, options?: Abortable) {
+    const request = { id, environment, updateMask: { paths: fieldPaths(pb.EnvironmentSchema, environment) } };
+    return this.calls.unary(this.calls.environments.updateEnvironment, request, options);
+  }
+
+  async deleteEnvironment(id: string, options?: Abortable): Promise<void> {
+    await this.calls.unary(this.calls.environments.deleteEnvironment, { id }, options);
+  }
+
+  /** Builds it anew. A build that fails throws FailedPrecondition, and aborting cancels it. */
+  async buildEnvironment(id: string, options: Abortable & { onOutput?: (text: string) => void } = {}) {
+    checkOptions(options, "onOutput", "signal");
+    const { buildEnvironment } = this.calls.environments;
+    let build: pb.Build | undefined;
+    for await (const step of this.calls.resuming(
+      buildEnvironment,
+      { id },
+      { ...options, heartbeats: true },
+    )) {
+      if (step.output) options.onOutput?.(step.output);
+      build = step.build;
+    }
+    return build;
+  }
+
+  async cancelBuild(id: string, options?: Abortable): Promise<void> {
+    await this.calls.unary(this.calls.environments.cancelBuild, { id }, options);
   }
 
   /** A token with fewer rights, to hand to a browser or another service. */

@@ -8,6 +8,8 @@ import { Run, type RunOptions } from "./run.js";
 import type { Tool } from "./tools.js";
 import { type Cuttable, owners, restore } from "./truncation.js";
 
+const PUSH_MS = 3_600_000;
+
 /** The fields of a `pb.Session`, with functions for `tools`. */
 export type Settings = Omit<Fields<typeof pb.SessionSchema>, "tools"> & { tools?: Tool[] };
 export type TurnOptions = Omit<Fields<typeof pb.TurnSchema>, "prompt"> & RunOptions;
@@ -179,6 +181,11 @@ export class Session {
   /** The same change, for `git apply`. */
   patch(fields: TurnRange = {}, options?: Abortable): Promise<Blob> {
     return this.#calls.download(this.#stub.getPatch, { ...fields, sessionId: this.id }, options);
+  }
+
+  /** Pushes what `diff` shows. With its `expectedDigest`, only if the work is still the same. */
+  push(fields: Omit<Fields<typeof pb.PushSessionRequestSchema>, "sessionId">, options?: Abortable) {
+    return this.#calls.unary(this.#stub.pushSession, { ...fields, sessionId: this.id }, options, PUSH_MS);
   }
 
   /** What `rewind` would do. */

@@ -19,6 +19,7 @@ from sandlot import _locations
 from sandlot_server.agents.catalog import Catalog
 from sandlot_server.app import data_folder, storage
 from sandlot_server.app.core import open_core
+from sandlot_server.app.environments import open_environments
 from sandlot_server.app.logs import configure_logging
 from sandlot_server.concurrency import in_background
 from sandlot_server.config import Config
@@ -26,9 +27,11 @@ from sandlot_server.config.address import Address
 from sandlot_server.config.certificates import trust_private_authorities
 from sandlot_server.config.proxies import proxy_passwords
 from sandlot_server.config.schema import ReplicasConfig
+from sandlot_server.environments import library, remotes
 from sandlot_server.errors import InvalidArgument
 from sandlot_server.gateway.run_folder import run_folder
 from sandlot_server.masking.masker import Masker
+from sandlot_server.masking.vault import Vault
 from sandlot_server.models.endpoints import Endpoints
 from sandlot_server.models.prices import Prices
 from sandlot_server.observability.startup import observed
@@ -36,7 +39,6 @@ from sandlot_server.rpc.core import Core
 from sandlot_server.rpc.server import run_grpc
 from sandlot_server.sandboxes.contract import OwnFiles
 from sandlot_server.sessions.driver.services import Services
-from sandlot_server.sessions.driver.vault import Vault
 from sandlot_server.settings.profile_checks import check_profiles
 from sandlot_server.settings.profiles.library import Profiles
 
@@ -64,6 +66,7 @@ class Options:
     no_token: bool
     log_level: str
     exit_with_stdin: bool
+    own_repository: str
 
 
 async def run_server(options: Options, greet: Callable[[str | None, str | None], None]) -> None:
@@ -146,6 +149,8 @@ async def _open_services(stack: AsyncExitStack, options: Options, token: str | N
     webhook_keys = [
         key for each in config.webhooks.values() for key in environ.get(each.secret_env, "").split()
     ]
+    git = remotes.Remotes(config.git, environ, options.config_file, options.own_repository)
+    configured = library.read_tables(config.environments, git, environ, options.config_file)
     keys = (
         token or "",
         secrets_key,
@@ -153,16 +158,21 @@ async def _open_services(stack: AsyncExitStack, options: Options, token: str | N
         *storage.passwords(options.store, environ),
         *endpoints.secret_values(),
         *proxy_passwords(environ),
+        *remotes.tokens(config.git, environ),
     )
     known_secrets = tuple(key for key in keys if len(key) >= _MIN_MASKED_LENGTH)
     sys.setswitchinterval(_SWITCH_SECONDS)
     configure_logging(options.log_level, Masker(known_secrets).text)
     catalog = Catalog(config.agents, _locations.agents_dir(), environ)
-    store, workspaces = await storage.open_storage(
+    store, workspaces = stored = await storage.open_storage(
         stack, options.store, config, folder, environ, f"{token}\0{secrets_key}", _own_files(options)
     )
+    vault, scratch = Vault(secrets_key), data_folder.fresh_scratch(folder)
     return Services(
         store=store,
+        environments=await stack.enter_async_context(
+            open_environments(configured, git, stored, vault, known_secrets, scratch)
+        ),
         catalog=catalog,
         endpoints=endpoints,
         prices=Prices(config.prices),
@@ -170,11 +180,11 @@ async def _open_services(stack: AsyncExitStack, options: Options, token: str | N
         workspaces=workspaces,
         limits=config.limits,
         checkpoints=config.checkpoints,
-        vault=Vault(secrets_key),
+        vault=vault,
         environ=environ,
         known_secrets=known_secrets,
         login_home=Path("~").expanduser(),
-        scratch=data_folder.fresh_scratch(folder),
+        scratch=scratch,
     )
 
 
@@ -183,6 +193,7 @@ def _own_files(options: Options) -> OwnFiles:
     private = [
         config.tls.key_file if config.tls else None,
         config.sandboxes.kubernetes.kubeconfig,
+        *(table.ssh_key_file for table in config.git.values()),
         usual if usual.exists() else None,  # of the user's own server, if this is an embedded one
     ]
     if database := storage.sqlite_file(options.store):

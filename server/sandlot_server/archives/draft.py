@@ -85,6 +85,6 @@ def sandbox_like(session: pb.Session) -> pb.Sandbox:
     """The settings of a session's sandbox, for making another."""
     sandbox = pb.Sandbox()
     sandbox.CopyFrom(session.sandbox)
-    for name in ("id", "workspace", "owner_session_id"):
+    for name in ("id", "workspace", "mount_path", "owner_session_id"):
         sandbox.ClearField(name)
     return sandbox

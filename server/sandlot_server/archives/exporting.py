@@ -100,4 +100,4 @@ async def _ends_with_session(services: Services, session: pb.Session) -> bool:
     if session.sandbox.owner_session_id != session.id:
         return False
     is_local = (await services.workspaces.provider(session.sandbox.provider)).local_workspace
-    return not is_local or bool(maker_of(services.workspaces.site, Path(session.cwd)))
+    return not is_local or bool(maker_of(services.workspaces.site, Path(session.sandbox.workspace)))

@@ -52,7 +52,7 @@ async def _fork(services: Services, request: pb.ForkSessionRequest) -> None:
     is_local = (await services.workspaces.provider(current.sandbox.provider)).local_workspace
     if current.sandbox.owner_session_id or request.copy_workspace:
         session.sandbox.CopyFrom(sandbox_like(current))
-        session.cwd = "" if request.copy_workspace and is_local else current.cwd
+        session.cwd = "" if request.copy_workspace and is_local else current.sandbox.workspace
     else:
         session.sandbox_id = current.sandbox_id
 

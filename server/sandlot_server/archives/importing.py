@@ -110,7 +110,9 @@ async def _import(
     secrets = dict(request.secrets)
     for name in ("secrets", "parent_session_id", "left_out"):
         session.ClearField(name)
-    left_out = [] if request.trust_settings else trust.vet_settings(session)
+    left_out = ["environment"] if session.environment else []  # a push needs checkpoints, which stay behind
+    session.environment = session.ref = session.base_commit = session.git_url = ""
+    left_out += [] if request.trust_settings else trust.vet_settings(session)
     its_sandbox = sandbox_like(session)
     # Another provider may be unable to keep the archive's settings.
     keeps_sandbox = request.trust_settings and request.sandbox.provider in ("", its_sandbox.provider)

@@ -40,7 +40,7 @@ async def copy_files(services: Services, source: pb.Session, fork: pb.Session, t
 
 async def _copy_folder(services: Services, source: pb.Session, fork: pb.Session) -> None:
     await services.workspaces.arrive(source.sandbox_id)
-    old, new, site = Path(source.cwd), Path(fork.cwd), services.workspaces.site
+    old, new, site = Path(source.sandbox.workspace), Path(fork.sandbox.workspace), services.workspaces.site
     copier = FolderCopy(services.limits.max_archive_bytes, site.hidden)
 
     def copy() -> None:

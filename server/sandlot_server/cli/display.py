@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from sandlot import v1 as pb
-from sandlot_server.cli.screen import DIFF_STYLES, Screen, change_summary, usage_summary, word
+from sandlot_server.cli.screen import DIFF_STYLES, Screen, change_summary, push_summary, usage_summary, word
 from sandlot_server.cli.text import one_line, plain_output
 
 MAX_OUTPUT_LINES = 20
@@ -13,7 +13,14 @@ MAX_LINE_CHARS = 400
 MAX_PREVIEW_CHARS = 1 << 16  # of a call's deltas, kept to compare with its result
 
 _STEP_MARKS = {pb.Plan.Step.COMPLETED: "[x]", pb.Plan.Step.IN_PROGRESS: "[>]"}
-_MILD_NOTICES = (pb.Notice.INFO, pb.Notice.INSTALL, pb.Notice.HANDOVER, pb.Notice.ROUTE, pb.Notice.CHECK)
+_MILD_NOTICES = (
+    pb.Notice.INFO,
+    pb.Notice.INSTALL,
+    pb.Notice.HANDOVER,
+    pb.Notice.ROUTE,
+    pb.Notice.CHECK,
+    pb.Notice.SETUP,
+)
 
 
 @dataclass
@@ -86,6 +93,8 @@ class Display:
                 self._screen.note(f"unmapped ({event.unmapped.reason}): {event.unmapped.text}", "dim")
             case "turn_ended":
                 self._ending(event.turn_ended)
+            case "session_pushed":
+                self._screen.note(push_summary(event.session_pushed), "green")
             case "session_rewound":
                 rewind = event.session_rewound
                 self._screen.note(f"Rewound to just before {rewind.turn_id or rewind.undo_id}.", "yellow")

@@ -21,6 +21,7 @@ COMMANDS = {
     "agents": ("agents", "app", "List and install agents."),
     "sessions": ("sessions", "app", "Inspect and control a server's sessions."),
     "sandboxes": ("sandboxes", "app", "Manage a server's sandboxes."),
+    "environments": ("environments", "app", "Manage the repositories that sessions start from."),
     "exec": ("attach", "execute", "Run a command in a sandbox."),
     "shell": ("attach", "shell", "Open a shell in a sandbox."),
     "cp": ("copy", "copy", "Copy files to or from a sandbox."),
@@ -69,7 +70,7 @@ def _dispatch(arguments: list[str]) -> int:
     if name in ("--help", "-h", "help"):
         print("Usage: sandlot COMMAND [OPTIONS]\n\nDrives coding agents in sandboxes.\n\nCommands:")
         for command, (_, _, summary) in COMMANDS.items():
-            print(f"  {command:<13}{summary}")
+            print(f"  {command:<14}{summary}")
         print("\n`sandlot COMMAND --help` tells more, and `sandlot --version` prints the version.")
         return 0
     if name == "--version":

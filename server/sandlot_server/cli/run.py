@@ -23,7 +23,8 @@ from sandlot_server.cli.extensions import read_json
 from sandlot_server.cli.follow import Manner, follow
 from sandlot_server.cli.isolation import SandboxOptions
 from sandlot_server.cli.parsing import Argument, Option
-from sandlot_server.cli.screen import Screen
+from sandlot_server.cli.repository import RepositoryOptions
+from sandlot_server.cli.screen import Screen, print_json, push_summary
 from sandlot_server.cli.settings import BudgetOptions, SessionOptions
 from sandlot_server.config.merging import laid_over
 from sandlot_server.errors import InvalidArgument, first_cause
@@ -36,6 +37,7 @@ _LOOKUP_SECONDS = 3
 class Place:
     """Which session runs the turn, and on which server."""
 
+    repository: RepositoryOptions
     profile: Annotated[
         str | None,
         Option(
@@ -99,6 +101,14 @@ def run(
             help="Must succeed; its failure goes back to the agent.",
         ),
     ] = None,
+    push: Annotated[
+        str,
+        Option(
+            metavar="BRANCH",
+            callback=options.not_empty,
+            help="Push the work, if the turn and its check succeed.",
+        ),
+    ] = "",
     allow_empty_workspace: Annotated[
         bool, Option("--allow-empty-workspace", help="Go on in an empty folder if the session's is gone.")
     ] = False,
@@ -114,6 +124,7 @@ def run(
     cancels the turn. Unless SANDLOT_ADDRESS names a server, an embedded one is started for the run.
     """
     embedded = _is_embedded(server, place)
+    place.repository.check()
     server.refuse_unused(embedded=embedded, config=place.config, data_dir=place.data_dir)
     if not (settings.agent or place.profile or place.session_id):
         raise BadParameter(
@@ -161,6 +172,8 @@ def run(
             if not embedded:
                 client.retry_for = None
             try:
+                if push:  # before any work is spent on it
+                    await session.push(push, validate_only=True)
                 started = await session.run(**turn)  # type: ignore[arg-type]
             except sandlot.SandlotError as error:
                 if after == 0 and not isinstance(error, sandlot.Unavailable):
@@ -169,7 +182,15 @@ def run(
             info, name = session.info, "" if embedded and not place.data_dir else f" {session.id}"
             line = f"Session{name} on the {where}, sandbox {info.sandbox.provider}, workspace {info.cwd}"
             Screen().note(line, "dim")
-            return await follow(session, started, after, manner, structured=bool(output_schema))
+            code = await follow(session, started, after, manner, structured=bool(output_schema))
+            if push and code:
+                Screen().note("Nothing was pushed.", "yellow")
+            elif push:
+                pushed = await session.push(push)
+                if manner.as_json:
+                    print_json(pb.Event(session_id=session.id, session_pushed=pushed))
+                Screen().note(push_summary(pushed), "green")
+            return code
 
     try:
         raise click.exceptions.Exit(anyio.run(work))
@@ -201,7 +222,8 @@ def _schema(argument: str | None) -> str | None:
 
 def _client(server: options.Server, place: Place) -> AbstractAsyncContextManager[aio.Client]:
     if _is_embedded(server, place):
-        return aio.embedded(data_dir=place.data_dir, config=place.config)
+        env = {**os.environ, "SANDLOT_OWN_REPOSITORY": place.repository.url or "-"}
+        return aio.embedded(data_dir=place.data_dir, config=place.config, env=env)
     return aio.connect(server.address, token=server.token, retry_for=options.FIRST_CONTACT_SECONDS)
 
 
@@ -250,10 +272,12 @@ async def _session(
                 raise sandlot.NotFound(error.reason, f"{error.message} To start it, add --agent.") from None
     if session is None:
         base = (await client.profile(place.profile)).session if place.profile else pb.Session()
+        has_workspace = base.cwd or base.sandbox_id or base.environment or place.sandbox_id
         fields: dict[str, Any] = {
+            **await place.repository.fields(client),
             "id": place.session_id,
             "profile": place.profile or "",
-            "cwd": place.cwd or (None if base.cwd or base.sandbox_id or place.sandbox_id else Path.cwd()),
+            "cwd": place.cwd or (None if has_workspace or place.repository.environment_id else Path.cwd()),
             "sandbox": sandbox or None,
             "sandbox_id": place.sandbox_id,
         }
@@ -265,6 +289,11 @@ async def _session(
     asked = laid_over(info.sandbox, pb.Sandbox(**sandbox))
     if asked != info.sandbox or place.sandbox_id not in ("", info.sandbox_id):
         raise BadParameter("a session's sandbox cannot change. Start a new session.", param_hint="--sandbox")
+    if place.repository.environment_id not in ("", info.environment) or place.repository.ref not in (
+        "",
+        info.ref,
+    ):
+        raise BadParameter("a session's repository cannot change. Start a new session.", param_hint="--repo")
     if place.profile and place.profile != info.profile:
         raise BadParameter("a session's profile cannot change. Start a new session.", param_hint="--profile")
     changes = given.settings()

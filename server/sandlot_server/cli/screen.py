@@ -109,3 +109,8 @@ def usage_summary(usage: pb.Usage) -> str:
     if usage.HasField("cost_usd"):
         parts.append(f"${usage.cost_usd:.4f}")
     return ", ".join(parts)
+
+
+def push_summary(push: pb.Push) -> str:
+    commits = f"{push.commits} commit{'s' * (push.commits != 1)}"
+    return f"Pushed {push.branch}: {commits}, up to {push.commit}.\n{push.remote_message}".strip()

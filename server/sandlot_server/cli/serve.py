@@ -55,6 +55,7 @@ def serve(
         Literal["debug", "info", "warning", "error"], _flag("log-level", None, "What is logged.")
     ] = "info",
     exit_with_stdin: Annotated[bool, Option("--exit-with-stdin", hidden=True)] = False,
+    own_repository: Annotated[str, Option(hidden=True, envvar="SANDLOT_OWN_REPOSITORY")] = "",
 ) -> None:
     """Start the server."""
     # gRPC reads these when it is imported. Its fork handlers break children that are started meanwhile.
@@ -68,7 +69,7 @@ def serve(
 
     if no_token and token:
         raise InvalidArgument(
-            "BAD_FLAG", "Both a token and --no-token are  Drop one, or unset SANDLOT_TOKEN."
+            "BAD_FLAG", "Both a token and --no-token are given. Drop one, or unset SANDLOT_TOKEN."
         )
     options = Options(
         listen=Address.parse(listen),
@@ -85,6 +86,7 @@ def serve(
         no_token=no_token,
         log_level=log_level,
         exit_with_stdin=exit_with_stdin,
+        own_repository=own_repository,
     )
     for address in (options.listen, options.http):
         if no_token and not allow_anyone and address and not address.is_local:

@@ -146,11 +146,22 @@ class SandboxesConfig(Section, frozen=True):
     kubernetes: KubernetesConfig = KubernetesConfig()
 
 
+class GitConfig(Section, frozen=True):
+    url_prefix: str
+    token_env: str = ""
+    username: str = "x-access-token"  # goes with the token; few hosts care
+    ssh_key_file: Path | None = None
+    known_hosts_file: Path | None = None  # unset: that of the server's user, and the system's
+    push_branches: tuple[str, ...] = ("sandlot/*",)
+
+
 class Config(Section, frozen=True):
     agents: dict[str, AgentConfig] = field(default_factory=dict)
     endpoints: dict[str, EndpointConfig] = field(default_factory=dict)
     prices: dict[str, Price] = field(default_factory=dict)
     profiles: dict[str, Any] = field(default_factory=dict)  # read into the API's messages, by config.messages
+    environments: dict[str, Any] = field(default_factory=dict)  # likewise
+    git: dict[str, GitConfig] = field(default_factory=dict)
     telemetry: TelemetryConfig | None = None
     webhooks: dict[str, WebhookConfig] = field(default_factory=dict)
     limits: Limits = Limits()

@@ -21,6 +21,7 @@ from sandlot_server.repository.commands import read_commands
 from sandlot_server.repository.instructions import DENIED, MAX_BYTES, OUTSIDE, Instructions, as_text
 from sandlot_server.repository.tree import Disk, Remote, Tree
 from sandlot_server.sandboxes.contract import Sandbox
+from sandlot_server.sandboxes.local.paths import Mapped
 from sandlot_server.workspaces.manager import Workspaces
 
 _MAX_WARNINGS = 10
@@ -44,8 +45,9 @@ async def load(workspaces: Workspaces, session: pb.Session, adapter: Adapter, sa
 
     def work() -> Loaded:
         if is_local:
-            root, hidden = workspaces.repository_of(Path(cwd))
-            tree = Tree(Disk(root), str(root), cwd, [str(folder) for folder in hidden])
+            root, hidden = workspaces.repository_of(Path(record.workspace))
+            top = Mapped(str(root), record.mount_path or str(root))
+            tree = Tree(Disk(top), top.seen_as, cwd, [str(folder) for folder in hidden])
         else:
             tree = Tree(Remote(sandbox.files), cwd, cwd)
         if record.provider == "host":  # no other lets an agent see the folders above

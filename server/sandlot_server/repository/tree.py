@@ -13,7 +13,7 @@ import anyio.from_thread
 
 from sandlot_server.errors import SandlotError
 from sandlot_server.sandboxes.contract import Files
-from sandlot_server.sandboxes.local.paths import Place
+from sandlot_server.sandboxes.local.paths import Mapped, Place
 
 Kind = Literal["file", "directory", "symlink", "other"]
 
@@ -41,19 +41,19 @@ class Source(Protocol):
 class Disk:
     max_folders = 5000
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Mapped) -> None:
         self._root = root
 
     def entries(self, folder: str) -> Mapping[str, Kind]:
-        with os.scandir(folder) as entries:
+        with os.scandir(self._root.outside(folder)) as entries:
             return {entry.name: _kind(entry) for entry in entries}
 
     def link_target(self, path: str) -> str:
-        return str(Path(path).readlink())
+        return str(Path(self._root.outside(path)).readlink())
 
     def read(self, path: str, size: int) -> bytes:
         # An agent may have put a link or a named pipe there since the folder was listed.
-        with Place(self._root, path, follow=False) as place:
+        with Place(Path(self._root.folder), path, follow=False, seen_as=self._root.seen_as) as place:
             place.existing()
             descriptor = os.open(place.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=place.parent)
         with os.fdopen(descriptor, "rb") as file:

@@ -13,6 +13,7 @@ from sandlot_server.rpc.core import Core
 from sandlot_server.rpc.dispatch import Call
 from sandlot_server.rpc.streams import download, last_event_id
 from sandlot_server.sessions.commands import agents, diff, lifecycle, turns
+from sandlot_server.sessions.commands.push import push_session
 from sandlot_server.sessions.commands.rewind import preview_rewind, rewind_session
 from sandlot_server.sessions.reading import content, paging, queries
 from sandlot_server.sessions.reading.watching import Served
@@ -95,6 +96,11 @@ class AgentService:
 
     def GetPatch(self, request: pb.GetPatchRequest, _: Call) -> Stream[HttpBody, None]:
         return download("application/octet-stream", diff.get_patch(self._services, request))
+
+    async def PushSession(self, request: pb.PushSessionRequest, call: Call) -> pb.Push:
+        return await self._registry.command(
+            request.session_id, lambda driver: push_session(driver, request, call.caller.name)
+        )
 
     async def PreviewRewind(self, request: pb.PreviewRewindRequest, _: Call) -> pb.RewindPreview:
         return await self._registry.command(

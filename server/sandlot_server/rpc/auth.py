@@ -20,7 +20,7 @@ _MAX_TTL_SECONDS = 30 * 86_400
 _MAIN_ONLY = {"CreateToken"}
 _STARTS_AN_AGENT = {"ListModels"}
 _ABOUT_NO_SESSION = {"ListAgents", "GetAgent"}
-_BEYOND_ONE_SESSION = {"MarkTurn", "UpdateSession", "ForkSession", "RewindSession"}
+_BEYOND_ONE_SESSION = {"MarkTurn", "UpdateSession", "ForkSession", "RewindSession", "PushSession"}
 _BEYOND_ONE_SANDBOX = {"CreateSandbox", "ListSandboxes", "SuspendSandbox", "DeleteSandbox"}
 
 

@@ -11,11 +11,12 @@ from sandlot_server.errors import InvalidArgument, NotFound
 from sandlot_server.rpc.core import Core
 from sandlot_server.rpc.dispatch import Call
 from sandlot_server.rpc.streams import body_length, download, last_event_id, peek
-from sandlot_server.sandboxes.contract import Files
+from sandlot_server.sandboxes.contract import SET_UP, Files
 from sandlot_server.sessions.commands import sandboxes
 from sandlot_server.sessions.reading import paging
 from sandlot_server.workspaces import archives, transfers
 from sandlot_server.workspaces.background import Background
+from sandlot_server.workspaces.manager import no_such_sandbox
 from sandlot_server.workspaces.processes import Processes
 
 Stream = AsyncGenerator
@@ -31,7 +32,8 @@ class SandboxService:
     async def _sandbox(self, sandbox_id: str, call: Call) -> pb.Sandbox:
         """Every call that names a sandbox comes through here, for its token's sake."""
         try:
-            sandbox = await self._workspaces.get(sandbox_id)
+            if (sandbox := await self._workspaces.get(sandbox_id)).owner_session_id == SET_UP:
+                raise no_such_sandbox(sandbox_id)  # a command there could read the set-up's secrets
         except NotFound:
             call.caller.authorize_sandbox(pb.Sandbox())
             raise
@@ -55,8 +57,12 @@ class SandboxService:
 
     async def ListSandboxes(self, request: pb.ListSandboxesRequest, _: Call) -> pb.ListSandboxesResponse:
         async def entries() -> Stream[tuple[str, pb.Sandbox], None]:
-            for sandbox in await self._workspaces.list(request.page_token, paging.page_size(request) + 1):
-                yield sandbox.id, sandbox
+            after = request.page_token
+            while found := await self._workspaces.list(after, paging.page_size(request) + 1):
+                after = found[-1].id
+                for sandbox in found:
+                    if sandbox.owner_session_id != SET_UP:
+                        yield sandbox.id, sandbox
 
         page, token = await paging.collect(request, entries())
         return pb.ListSandboxesResponse(sandboxes=page, next_page_token=token)

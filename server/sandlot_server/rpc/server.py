@@ -11,7 +11,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from sandlot.v1 import agent_service_pb2, sandbox_service_pb2
+from sandlot.v1 import agent_service_pb2, environment_service_pb2, sandbox_service_pb2
 from sandlot_server.config import Config, TlsConfig
 from sandlot_server.config.address import Address
 from sandlot_server.errors import FailedPrecondition, InvalidArgument
@@ -20,6 +20,7 @@ from sandlot_server.rpc.agent_service import AgentService
 from sandlot_server.rpc.auth import Authenticator
 from sandlot_server.rpc.core import Core, Replica
 from sandlot_server.rpc.dispatch import service_handler
+from sandlot_server.rpc.environment_service import EnvironmentService
 from sandlot_server.rpc.sandbox_service import SandboxService
 
 LIVENESS = "liveness"  # a name for health checks that is SERVING even while a replica takes no work
@@ -51,6 +52,7 @@ async def run_grpc(
     sandboxes = SandboxService(core)
     servicers = {
         agent_service_pb2.DESCRIPTOR.services_by_name["AgentService"]: AgentService(core, auth),
+        environment_service_pb2.DESCRIPTOR.services_by_name["EnvironmentService"]: EnvironmentService(core),
         sandbox_service_pb2.DESCRIPTOR.services_by_name["SandboxService"]: sandboxes,
     }
     forwarder = None

@@ -14,6 +14,11 @@ if TYPE_CHECKING:  # this module also runs inside remote sandboxes, which lack m
     from sandlot_server.config.schema import SandboxesConfig
 
 
+# Owns the sandboxes, and the HOME, in which an environment's scripts run. No session can have this id.
+SET_UP = "~set-up"
+MOUNT_PATH = "/workspace"
+
+
 class TerminalSize(NamedTuple):
     rows: int
     columns: int

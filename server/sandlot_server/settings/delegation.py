@@ -9,7 +9,7 @@ from sandlot_server.policy import policy
 from sandlot_server.settings.profiles.library import Profiles
 
 _BOUNDS = {"max_depth": (1, 5), "max_children": (8, 100)}  # the default, and the most
-_FROM_THE_PARENT = ("sandbox", "sandbox_id", "cwd", "secrets")
+_FROM_THE_PARENT = ("sandbox", "sandbox_id", "cwd", "environment", "ref", "secrets")
 
 
 def validate_delegation(delegation: pb.Delegation) -> None:

@@ -56,10 +56,10 @@ def fields_with(message: type[Message], wanted: int) -> list[str]:
     return [each.name for each in fields if wanted in each.GetOptions().Extensions[behavior.field_behavior]]  # type: ignore[index]
 
 
-def drop_output_fields(message: pb.Session | pb.Turn) -> None:
+def drop_output_fields(message: Message) -> None:
     """So that a reply can be sent back as a request."""
     for name in fields_with(type(message), behavior.OUTPUT_ONLY):
-        message.ClearField(name)  # type: ignore[arg-type]
+        message.ClearField(name)
 
 
 def adapter_for(server: Offerings, agent_id: str) -> Adapter:
@@ -96,7 +96,9 @@ def validate_session(
     session.permission_policy.default_action = (
         session.permission_policy.default_action or pb.PermissionPolicy.ASK
     )
-    _check_variables(session, secrets)
+    check_variables(env=session.env, secrets=secrets)
+    if any(not key or "=" in key for key in session.labels):
+        raise InvalidArgument("BAD_SETTING", "A label's key must not be empty or hold '='.")
     _check_features(adapter, session)
     _check_mcp_servers(adapter, session)
     if need_keys:
@@ -122,11 +124,11 @@ def validate_session(
     check_no_secret(session, [*server.known_secrets, *secrets.values()], "a secret")
 
 
-def check_no_secret(session: pb.Session, values: Iterable[str], what: str) -> None:
+def check_no_secret(settings: Message, values: Iterable[str], what: str) -> None:
     masker = Masker(values)
-    for text in texts(session):
+    for text in texts(settings):
         map_keys = " ".join(re.findall(r"\[(.*?)\](?=\.|$)", text.path))
-        if masker.found_in(f"{map_keys} {text.value}".encode()) and not text.path.startswith("secret_names"):
+        if masker.found_in(f"{map_keys} {text.value}".encode()) and "secret_names" not in text.path:
             raise InvalidArgument(
                 "SECRET_IN_SETTINGS",
                 f"{masker.text(text.path)} holds {what}, and is stored in the clear. Use only `secrets`.",
@@ -222,8 +224,8 @@ def _validate_delegation(
             raise type(error)(error.reason, f"delegation.profiles[{number}]: {error.message}") from None
 
 
-def _check_variables(session: pb.Session, secrets: Mapping[str, str]) -> None:
-    for field, variables in (("env", session.env), ("secrets", secrets)):
+def check_variables(**by_field: Mapping[str, str]) -> None:
+    for field, variables in by_field.items():
         for name, value in variables.items():
             if not _VARIABLE.fullmatch(name):
                 mistake = "is not a variable's name. Use letters, digits and '_'."
@@ -231,13 +233,11 @@ def _check_variables(session: pb.Session, secrets: Mapping[str, str]) -> None:
                 mistake = "cannot be set: each session has a private HOME."
             elif "\0" in value or len(value.encode()) > _MAX_VARIABLE_BYTES:
                 mistake = f"must have no NUL character, and at most {_MAX_VARIABLE_BYTES} bytes."
-            elif field == "secrets" and len(value.strip()) < MIN_SECRET_LENGTH:
+            elif field != "env" and len(value.strip()) < MIN_SECRET_LENGTH:
                 mistake = f"is under {MIN_SECRET_LENGTH} characters, too short to be masked. Put it in `env`."
             else:
                 continue
             raise InvalidArgument("BAD_SETTING", f"{field}[{name[:100]!r}] {mistake}")
-    if any(not key or "=" in key for key in session.labels):
-        raise InvalidArgument("BAD_SETTING", "A label's key must not be empty or hold '='.")
 
 
 def _check_features(adapter: Adapter, session: pb.Session) -> None:

@@ -33,13 +33,24 @@ class Access:
 
 @contextlib.asynccontextmanager
 async def grant_access(
-    sandbox: Sandbox, record: pb.Sandbox, session_id: str, notify: Notify, environ: Mapping[str, str]
+    sandbox: Sandbox,
+    record: pb.Sandbox,
+    session_id: str,
+    notify: Notify,
+    environ: Mapping[str, str],
+    *,
+    any_name: bool = False,
 ) -> AsyncIterator[Access]:
+    """`any_name` opens a sandbox that is closed to the web, through the proxy."""
     async with contextlib.AsyncExitStack() as stack:
         defaults, enforced = await _share_authorities(sandbox, session_id, environ), {}
-        if record.network == pb.Sandbox.ALLOW_LIST:
-            patterns = [HostPattern.parse(host) for host in record.allowed_hosts]
-            proxy = _proxy(lambda *to: any(each.allows(*to) for each in patterns), notify, environ)
+        if any_name or record.network == pb.Sandbox.ALLOW_LIST:
+            rules = (
+                [_is_on_the_web]
+                if any_name
+                else [HostPattern.parse(it).allows for it in record.allowed_hosts]
+            )
+            proxy = _proxy(lambda *to: any(allows(*to) for allows in rules), notify, environ)
             enforced = _proxy_variables(await stack.enter_async_context(sandbox.expose(proxy.serve)), {})
         elif record.network == pb.Sandbox.OPEN and _needs_our_proxy(record.provider, environ):
             # By way of the server, since the proxy's address may mean nothing inside, and has a password.
@@ -65,6 +76,11 @@ def _needs_our_proxy(provider: str, environ: Mapping[str, str]) -> bool:
     if provider == "landlock":  # those variables serve it too, unless they hold a password
         return bool(proxy_passwords(environ))
     return provider in ("bubblewrap", "docker", "kubernetes") and has_proxy(environ)
+
+
+def _is_on_the_web(host: str, port: int) -> bool:
+    """By a name, since the proxy then refuses one that leads to the server's own machine."""
+    return port in (80, 443) and host != "localhost" and host[-1:].isalpha() and ":" not in host
 
 
 def _is_proxied(host: str, port: int, environ: Mapping[str, str]) -> bool:

@@ -13,6 +13,7 @@ from sandlot import v1 as pb
 from sandlot_server.agents.mapping import change_from_hunks
 from sandlot_server.config.schema import CheckpointsConfig
 from sandlot_server.errors import SandlotError
+from sandlot_server.sandboxes.checkpoints.changes import Sides
 from sandlot_server.sandboxes.checkpoints.engine import Engine, folder_of
 from sandlot_server.sandboxes.checkpoints.git import NoCheckpoint as NoCheckpoint
 from sandlot_server.sandboxes.checkpoints.merging import Move as Move
@@ -125,6 +126,14 @@ class Repository:
             file.seek(0)
             while piece := await anyio.to_thread.run_sync(file.read, _PIECE_BYTES):
                 yield piece
+
+    async def blobs(self, move: Move, pack: IO[bytes]) -> tuple[dict[str, Sides], list[str]]:
+        """The files that a commit of it would change, and what was ignored. Their contents go to `pack`."""
+        return await self._ask(tuple[dict[str, Sides], list[str]], "blobs", move, file=pack)
+
+    async def untracked(self) -> dict[str, list[str]]:
+        """What git would offer to add, by the folder of the repository or submodule."""
+        return await self._ask(dict[str, list[str]], "untracked")
 
     async def inherit(self, source: "Repository") -> None:
         """Gets all checkpoints of another."""

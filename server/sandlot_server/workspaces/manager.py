@@ -17,7 +17,7 @@ from sandlot_server.concurrency import honouring_shields, in_background
 from sandlot_server.config.schema import CheckpointsConfig, SandboxesConfig
 from sandlot_server.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, SandlotError
 from sandlot_server.sandboxes.checkpoints.engine import folder_of
-from sandlot_server.sandboxes.contract import Command, OwnFiles, Remote, Sandbox, Site
+from sandlot_server.sandboxes.contract import MOUNT_PATH, Command, OwnFiles, Remote, Sandbox, Site
 from sandlot_server.sandboxes.local.paths import remove_folder
 from sandlot_server.sandboxes.local.sandbox import LocalProvider
 from sandlot_server.sandboxes.one_shot import run_command
@@ -131,10 +131,7 @@ class Workspaces:
     async def _load(self, sandbox_id: str) -> pb.Sandbox:
         if record := await self._find(sandbox_id):
             return record
-        raise NotFound(
-            "SANDBOX_NOT_FOUND",
-            f"There is no sandbox {sandbox_id[:200]!r}. List the sandboxes, or create one.",
-        )
+        raise no_such_sandbox(sandbox_id)
 
     async def _save(self, record: pb.Sandbox) -> None:
         await self._records.put_record(_KIND, record.id, record.SerializeToString())
@@ -188,10 +185,16 @@ class Workspaces:
         self._registry.require_allowed(name)
 
     async def provider(self, name: str) -> pb.Provider:
-        return await self._registry.describe(name)
+        """The default, if there is no name."""
+        return await self._registry.describe(name or await self._registry.default())
 
-    async def create(self, sandbox: pb.Sandbox, *, cwd: str = "", owner: str = "") -> pb.Sandbox:
-        """Checks and records it; `open` starts it. The same id with the same content is the same sandbox."""
+    async def create(
+        self, sandbox: pb.Sandbox, *, cwd: str = "", owner: str = "", built: bool = False
+    ) -> pb.Sandbox:
+        """Checks and records it; `open` starts it. The same id with the same content is the same sandbox.
+
+        With `built`, its files are an environment's, which must be at the same path wherever they are copied.
+        """
         if sandbox.id and not settings.ID.fullmatch(sandbox.id):
             raise InvalidArgument("BAD_ID", "A sandbox's id is up to 128 letters, digits, `-` and `_`.")
         if cwd and sandbox.workspace and cwd != sandbox.workspace:
@@ -203,6 +206,7 @@ class Workspaces:
         record = settings.validate(sandbox, provider, self._config)
         record.id = sandbox.id or f"sbx_{uuid.uuid4().hex[:20]}"
         record.owner_session_id = owner
+        record.mount_path = MOUNT_PATH if built and provider.cached_builds else ""
         if not provider.local_workspace:
             record.workspace = cwd
             cast(Remote, self._registry.get(name)).settle(record)
@@ -300,9 +304,9 @@ class Workspaces:
 
     async def watch(self, sandbox_id: str, holder: Hashable, notify: Callable[[pb.Notice], None]) -> None:
         """Until `guard.end`, what git would run on this machine is put back if it changes."""
-        if await self._is_local(await self._load(sandbox_id)):
+        if await self._is_local(record := await self._load(sandbox_id)):
             async with self.hold(sandbox_id) as sandbox:
-                await self.guard.begin(sandbox_id, sandbox, holder, notify)
+                await self.guard.begin(record, sandbox, holder, notify)
 
     async def _connect(self, sandbox_id: str) -> Sandbox:
         async with self._lock(sandbox_id):
@@ -412,6 +416,12 @@ class Workspaces:
             notify(login_warning(record))
         async with grant_access(sandbox, record, session_id, notify, self.site.environ) as access:
             yield access
+
+
+def no_such_sandbox(sandbox_id: str) -> NotFound:
+    return NotFound(
+        "SANDBOX_NOT_FOUND", f"There is no sandbox {sandbox_id[:200]!r}. List the sandboxes, or create one."
+    )
 
 
 async def _workspace_inode(sandbox: Sandbox) -> int | None:

@@ -76,11 +76,13 @@ class SharedWorkspaces(Workspaces):
         remade = await self._remade(sandbox_id)
         return Arrival(self.leases.name, record.workspace, remade.time_ns if remade else 0)
 
-    async def create(self, sandbox: pb.Sandbox, *, cwd: str = "", owner: str = "") -> pb.Sandbox:
+    async def create(
+        self, sandbox: pb.Sandbox, *, cwd: str = "", owner: str = "", built: bool = False
+    ) -> pb.Sandbox:
         if sandbox.id:
             async with self._lock(sandbox.id):
                 await self._erase_if_deleted(sandbox.id)  # or it would inherit an earlier one's files
-        return await super().create(sandbox, cwd=cwd, owner=owner)
+        return await super().create(sandbox, cwd=cwd, owner=owner, built=built)
 
     async def suspend(self, sandbox_id: str) -> pb.Sandbox:
         await self.lease((await self._load(sandbox_id)).id)

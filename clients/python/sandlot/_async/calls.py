@@ -12,6 +12,7 @@ from sandlot._errors import FailedPrecondition, NotFound, SandlotError
 from sandlot._retry import Backoff, Silence, typed
 from sandlot._target import Target
 from sandlot.v1.agent_service_pb2_grpc import AgentServiceStub
+from sandlot.v1.environment_service_pb2_grpc import EnvironmentServiceStub
 from sandlot.v1.sandbox_service_pb2_grpc import SandboxServiceStub
 
 ATTEMPT_SECONDS = 120
@@ -65,6 +66,7 @@ class Calls:
         else:
             self.channel = runtime.insecure_channel(target.address, options)
         self.agents = AgentServiceStub(self.channel)
+        self.environments = EnvironmentServiceStub(self.channel)
         self.sandboxes = SandboxServiceStub(self.channel)
 
     @property

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self, Unpack
@@ -160,12 +160,16 @@ class Client:
         cwd: StrPath | None = None,
         sandbox: pb.Sandbox | _inputs.Fields | str | None = None,
         sandbox_id: str = "",
+        environment: str = "",
+        ref: str = "",
         **settings: Unpack[_inputs.Settings],
     ) -> Session:
         """Takes the fields of `sandlot.v1.Session`. A string for `sandbox` names its provider."""
         fields: dict[str, Any] = {
             "id": id or _inputs.new_id(),
             "profile": profile,
+            "environment": environment,
+            "ref": ref,
             "cwd": self._workspace(cwd),
             "sandbox": _inputs.sandbox(sandbox),
             **settings,
@@ -239,6 +243,55 @@ class Client:
                 raise
             return await self.session(first.id)  # an earlier attempt arrived, and its reply was lost
         return Session(self._calls, info)
+
+    async def create_environment(
+        self, id: str | None = None, *, git_url: str, **settings: Unpack[_inputs.EnvironmentSettings]
+    ) -> pb.Environment:
+        """Takes the fields of `sandlot.v1.Environment`. The same id and settings again change nothing."""
+        environment = _inputs.environment({"id": id or _inputs.new_id(), "git_url": git_url, **settings})
+        request = pb.CreateEnvironmentRequest(environment=environment)
+        return await self._calls.unary(self._calls.environments.CreateEnvironment, request)
+
+    async def environment(self, environment_id: str) -> pb.Environment:
+        request = pb.GetEnvironmentRequest(id=environment_id)
+        return await self._calls.unary(self._calls.environments.GetEnvironment, request)
+
+    async def environments(self) -> AsyncIterator[pb.Environment]:
+        method = self._calls.environments.ListEnvironments
+        async for page in self._calls.pages(method, pb.ListEnvironmentsRequest()):
+            for environment in page.environments:
+                yield environment
+
+    async def update_environment(
+        self, environment_id: str, *, git_url: str = "", **settings: Unpack[_inputs.EnvironmentSettings]
+    ) -> pb.Environment:
+        """Replaces the fields that are given, even with empty values; all others stay."""
+        fields: dict[str, Any] = {**settings, "git_url": git_url} if git_url else {**settings}
+        request = pb.UpdateEnvironmentRequest(id=environment_id, environment=_inputs.environment(fields))
+        request.update_mask.paths.extend(fields)
+        return await self._calls.unary(self._calls.environments.UpdateEnvironment, request)
+
+    async def delete_environment(self, environment_id: str) -> None:
+        request = pb.DeleteEnvironmentRequest(id=environment_id)
+        await self._calls.delete(self._calls.environments.DeleteEnvironment, request)
+
+    async def build_environment(
+        self, environment_id: str, on_output: Callable[[str], object] | None = None
+    ) -> pb.Build:
+        """Builds it anew. A build that fails raises FailedPrecondition, and leaving cancels it."""
+        request, build = pb.BuildEnvironmentRequest(id=environment_id), pb.Build()
+        stream = self._calls.resuming(self._calls.environments.BuildEnvironment, request, heartbeats=True)
+        async with aclosing(stream) as responses:
+            async for response in responses:
+                if on_output and response.output:
+                    on_output(response.output)
+                build = response.build
+        return build
+
+    async def cancel_build(self, environment_id: str) -> None:
+        await self._calls.unary(
+            self._calls.environments.CancelBuild, pb.CancelBuildRequest(id=environment_id)
+        )
 
     async def providers(self) -> AsyncIterator[pb.Provider]:
         """The kinds of sandbox, with what each enforces and whether it works on the server."""

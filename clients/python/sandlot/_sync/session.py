@@ -236,6 +236,40 @@ class Session:
         self._calls.download(self._stub.GetPatch, request, buffer := io.BytesIO())
         return buffer.getvalue()
 
+    def push(
+        self,
+        branch: str,
+        *,
+        message: str = "",
+        author: str = "",
+        expected_digest: str = "",
+        validate_only: bool = False,
+    ) -> pb.Push:
+        """Pushes what `diff` shows. With its `expected_digest`, only if the work is still the same."""
+        request = pb.PushSessionRequest(
+            session_id=self.id,
+            branch=branch,
+            message=message,
+            author=author,
+            expected_digest=expected_digest,
+            validate_only=validate_only,
+        )
+        return self._calls.unary(self._stub.PushSession, request, timeout=None)
+
+    def ready(self) -> pb.Session:
+        """Waits until the workspace has been made from its environment. Turns need not wait for this."""
+        info = self.refresh()
+        with closing(self.watch(after=info.last_sequence, skip_deltas=True)) as events:
+            while info.environment and not info.base_commit:
+                if info.state == info.SUSPENDED:
+                    cause = info.error.message or "The session was suspended first. A turn tries again."
+                    raise FailedPrecondition("WORKSPACE_NOT_READY", cause)
+                for event in events:
+                    if event.HasField("session_updated"):
+                        info = self.refresh()
+                        break
+        return info
+
     def preview_rewind(
         self, turn_id: str = "", *, undo_id: str = "", keep_files: bool = False
     ) -> pb.RewindPreview:

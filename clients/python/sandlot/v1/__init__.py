@@ -16,6 +16,17 @@ from sandlot.v1.delegation_pb2 import Delegation as Delegation
 from sandlot.v1.diff_pb2 import Diff as Diff
 from sandlot.v1.diff_pb2 import GetDiffRequest as GetDiffRequest
 from sandlot.v1.diff_pb2 import GetPatchRequest as GetPatchRequest
+from sandlot.v1.environment_pb2 import Build as Build
+from sandlot.v1.environment_pb2 import BuildEnvironmentRequest as BuildEnvironmentRequest
+from sandlot.v1.environment_pb2 import BuildEnvironmentResponse as BuildEnvironmentResponse
+from sandlot.v1.environment_pb2 import CancelBuildRequest as CancelBuildRequest
+from sandlot.v1.environment_pb2 import CreateEnvironmentRequest as CreateEnvironmentRequest
+from sandlot.v1.environment_pb2 import DeleteEnvironmentRequest as DeleteEnvironmentRequest
+from sandlot.v1.environment_pb2 import Environment as Environment
+from sandlot.v1.environment_pb2 import GetEnvironmentRequest as GetEnvironmentRequest
+from sandlot.v1.environment_pb2 import ListEnvironmentsRequest as ListEnvironmentsRequest
+from sandlot.v1.environment_pb2 import ListEnvironmentsResponse as ListEnvironmentsResponse
+from sandlot.v1.environment_pb2 import UpdateEnvironmentRequest as UpdateEnvironmentRequest
 from sandlot.v1.event_pb2 import Event as Event
 from sandlot.v1.event_pb2 import EventBatch as EventBatch
 from sandlot.v1.event_pb2 import ListEventsRequest as ListEventsRequest
@@ -78,6 +89,8 @@ from sandlot.v1.profile_pb2 import ListProfilesResponse as ListProfilesResponse
 from sandlot.v1.profile_pb2 import MarkTurnRequest as MarkTurnRequest
 from sandlot.v1.profile_pb2 import Profile as Profile
 from sandlot.v1.profile_pb2 import Route as Route
+from sandlot.v1.push_pb2 import Push as Push
+from sandlot.v1.push_pb2 import PushSessionRequest as PushSessionRequest
 from sandlot.v1.question_pb2 import AnswerQuestionRequest as AnswerQuestionRequest
 from sandlot.v1.question_pb2 import ListQuestionsRequest as ListQuestionsRequest
 from sandlot.v1.question_pb2 import ListQuestionsResponse as ListQuestionsResponse

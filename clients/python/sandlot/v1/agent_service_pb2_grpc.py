@@ -12,6 +12,7 @@ from sandlot.v1 import event_pb2 as sandlot_dot_v1_dot_event__pb2
 from sandlot.v1 import item_pb2 as sandlot_dot_v1_dot_item__pb2
 from sandlot.v1 import permission_pb2 as sandlot_dot_v1_dot_permission__pb2
 from sandlot.v1 import profile_pb2 as sandlot_dot_v1_dot_profile__pb2
+from sandlot.v1 import push_pb2 as sandlot_dot_v1_dot_push__pb2
 from sandlot.v1 import question_pb2 as sandlot_dot_v1_dot_question__pb2
 from sandlot.v1 import rewind_pb2 as sandlot_dot_v1_dot_rewind__pb2
 from sandlot.v1 import session_pb2 as sandlot_dot_v1_dot_session__pb2
@@ -136,6 +137,11 @@ class AgentServiceStub:
                 '/sandlot.v1.AgentService/GetPatch',
                 request_serializer=sandlot_dot_v1_dot_diff__pb2.GetPatchRequest.SerializeToString,
                 response_deserializer=google_dot_api_dot_httpbody__pb2.HttpBody.FromString,
+                _registered_method=True)
+        self.PushSession = channel.unary_unary(
+                '/sandlot.v1.AgentService/PushSession',
+                request_serializer=sandlot_dot_v1_dot_push__pb2.PushSessionRequest.SerializeToString,
+                response_deserializer=sandlot_dot_v1_dot_push__pb2.Push.FromString,
                 _registered_method=True)
         self.PreviewRewind = channel.unary_unary(
                 '/sandlot.v1.AgentService/PreviewRewind',
@@ -371,6 +377,14 @@ class AgentServiceServicer:
 
     def GetPatch(self, request, context):
         """Streams the change that GetDiff describes, whole and byte for byte, as a patch for `git apply`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PushSession(self, request, context):
+        """Pushes the change that GetDiff describes to a branch: the agent's commits, and one for the rest. It is safe
+        to repeat, updates a branch that the session pushed before, and never overwrites anyone else's commits.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -620,6 +634,11 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.GetPatch,
                     request_deserializer=sandlot_dot_v1_dot_diff__pb2.GetPatchRequest.FromString,
                     response_serializer=google_dot_api_dot_httpbody__pb2.HttpBody.SerializeToString,
+            ),
+            'PushSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.PushSession,
+                    request_deserializer=sandlot_dot_v1_dot_push__pb2.PushSessionRequest.FromString,
+                    response_serializer=sandlot_dot_v1_dot_push__pb2.Push.SerializeToString,
             ),
             'PreviewRewind': grpc.unary_unary_rpc_method_handler(
                     servicer.PreviewRewind,
@@ -1195,6 +1214,33 @@ class AgentService:
             '/sandlot.v1.AgentService/GetPatch',
             sandlot_dot_v1_dot_diff__pb2.GetPatchRequest.SerializeToString,
             google_dot_api_dot_httpbody__pb2.HttpBody.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PushSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sandlot.v1.AgentService/PushSession',
+            sandlot_dot_v1_dot_push__pb2.PushSessionRequest.SerializeToString,
+            sandlot_dot_v1_dot_push__pb2.Push.FromString,
             options,
             channel_credentials,
             insecure,

@@ -14,6 +14,7 @@ from sandlot.v1 import event_pb2 as _event_pb2
 from sandlot.v1 import item_pb2 as _item_pb2
 from sandlot.v1 import permission_pb2 as _permission_pb2
 from sandlot.v1 import profile_pb2 as _profile_pb2
+from sandlot.v1 import push_pb2 as _push_pb2
 from sandlot.v1 import question_pb2 as _question_pb2
 from sandlot.v1 import rewind_pb2 as _rewind_pb2
 from sandlot.v1 import session_pb2 as _session_pb2
@@ -87,6 +88,10 @@ class AgentServiceStub:
     """Gets all that a session's turns changed in its workspace, or what a range of them did."""
     GetPatch: _grpc.UnaryStreamMultiCallable[_diff_pb2.GetPatchRequest, _httpbody_pb2.HttpBody]
     """Streams the change that GetDiff describes, whole and byte for byte, as a patch for `git apply`."""
+    PushSession: _grpc.UnaryUnaryMultiCallable[_push_pb2.PushSessionRequest, _push_pb2.Push]
+    """Pushes the change that GetDiff describes to a branch: the agent's commits, and one for the rest. It is safe
+    to repeat, updates a branch that the session pushed before, and never overwrites anyone else's commits.
+    """
     PreviewRewind: _grpc.UnaryUnaryMultiCallable[_rewind_pb2.PreviewRewindRequest, _rewind_pb2.RewindPreview]
     """Says what RewindSession would do, and changes nothing."""
     RewindSession: _grpc.UnaryUnaryMultiCallable[_rewind_pb2.RewindSessionRequest, _rewind_pb2.Rewind]
@@ -183,6 +188,10 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Gets all that a session's turns changed in its workspace, or what a range of them did."""
     GetPatch: _aio.UnaryStreamMultiCallable[_diff_pb2.GetPatchRequest, _httpbody_pb2.HttpBody]  # type: ignore[assignment]
     """Streams the change that GetDiff describes, whole and byte for byte, as a patch for `git apply`."""
+    PushSession: _aio.UnaryUnaryMultiCallable[_push_pb2.PushSessionRequest, _push_pb2.Push]  # type: ignore[assignment]
+    """Pushes the change that GetDiff describes to a branch: the agent's commits, and one for the rest. It is safe
+    to repeat, updates a branch that the session pushed before, and never overwrites anyone else's commits.
+    """
     PreviewRewind: _aio.UnaryUnaryMultiCallable[_rewind_pb2.PreviewRewindRequest, _rewind_pb2.RewindPreview]  # type: ignore[assignment]
     """Says what RewindSession would do, and changes nothing."""
     RewindSession: _aio.UnaryUnaryMultiCallable[_rewind_pb2.RewindSessionRequest, _rewind_pb2.Rewind]  # type: ignore[assignment]
@@ -378,6 +387,16 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_httpbody_pb2.HttpBody], _abc.AsyncIterator[_httpbody_pb2.HttpBody]]:
         """Streams the change that GetDiff describes, whole and byte for byte, as a patch for `git apply`."""
+
+    @_abc_1.abstractmethod
+    def PushSession(
+        self,
+        request: _push_pb2.PushSessionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_push_pb2.Push, _abc.Awaitable[_push_pb2.Push]]:
+        """Pushes the change that GetDiff describes to a branch: the agent's commits, and one for the rest. It is safe
+        to repeat, updates a branch that the session pushed before, and never overwrites anyone else's commits.
+        """
 
     @_abc_1.abstractmethod
     def PreviewRewind(

@@ -14,6 +14,7 @@ from google.rpc import status_pb2 as _status_pb2
 from sandlot.v1 import content_pb2 as _content_pb2
 from sandlot.v1 import item_pb2 as _item_pb2
 from sandlot.v1 import permission_pb2 as _permission_pb2
+from sandlot.v1 import push_pb2 as _push_pb2
 from sandlot.v1 import question_pb2 as _question_pb2
 from sandlot.v1 import rewind_pb2 as _rewind_pb2
 from sandlot.v1 import session_pb2 as _session_pb2
@@ -62,6 +63,7 @@ class Event(_message.Message):
     TOOL_REQUESTED_FIELD_NUMBER: _builtins.int
     TOOL_RESOLVED_FIELD_NUMBER: _builtins.int
     SESSION_REWOUND_FIELD_NUMBER: _builtins.int
+    SESSION_PUSHED_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """The session."""
     sequence: _builtins.int
@@ -156,6 +158,10 @@ class Event(_message.Message):
     def session_rewound(self) -> _rewind_pb2.Rewind:
         """The session was rewound."""
 
+    @_builtins.property
+    def session_pushed(self) -> _push_pb2.Push:
+        """The session's work was pushed."""
+
     def __init__(
         self,
         *,
@@ -183,12 +189,13 @@ class Event(_message.Message):
         tool_requested: _tool_pb2.ToolRequest | None = ...,
         tool_resolved: _tool_pb2.ToolRequest | None = ...,
         session_rewound: _rewind_pb2.Rewind | None = ...,
+        session_pushed: _push_pb2.Push | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["item_completed", b"item_completed", "item_delta", b"item_delta", "item_started", b"item_started", "item_updated", b"item_updated", "notice", b"notice", "payload", b"payload", "permission_requested", b"permission_requested", "permission_resolved", b"permission_resolved", "question_asked", b"question_asked", "question_resolved", b"question_resolved", "session_rewound", b"session_rewound", "session_updated", b"session_updated", "time", b"time", "tool_requested", b"tool_requested", "tool_resolved", b"tool_resolved", "turn_ended", b"turn_ended", "turn_queued", b"turn_queued", "turn_started", b"turn_started", "unmapped", b"unmapped", "usage_updated", b"usage_updated"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["item_completed", b"item_completed", "item_delta", b"item_delta", "item_started", b"item_started", "item_updated", b"item_updated", "notice", b"notice", "payload", b"payload", "permission_requested", b"permission_requested", "permission_resolved", b"permission_resolved", "question_asked", b"question_asked", "question_resolved", b"question_resolved", "session_pushed", b"session_pushed", "session_rewound", b"session_rewound", "session_updated", b"session_updated", "time", b"time", "tool_requested", b"tool_requested", "tool_resolved", b"tool_resolved", "turn_ended", b"turn_ended", "turn_queued", b"turn_queued", "turn_started", b"turn_started", "unmapped", b"unmapped", "usage_updated", b"usage_updated"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["item_completed", b"item_completed", "item_delta", b"item_delta", "item_started", b"item_started", "item_updated", b"item_updated", "notice", b"notice", "payload", b"payload", "permission_requested", b"permission_requested", "permission_resolved", b"permission_resolved", "question_asked", b"question_asked", "question_resolved", b"question_resolved", "raw_json", b"raw_json", "sequence", b"sequence", "session_id", b"session_id", "session_rewound", b"session_rewound", "session_updated", b"session_updated", "time", b"time", "tool_requested", b"tool_requested", "tool_resolved", b"tool_resolved", "truncated", b"truncated", "turn_ended", b"turn_ended", "turn_id", b"turn_id", "turn_queued", b"turn_queued", "turn_started", b"turn_started", "unmapped", b"unmapped", "usage_updated", b"usage_updated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["item_completed", b"item_completed", "item_delta", b"item_delta", "item_started", b"item_started", "item_updated", b"item_updated", "notice", b"notice", "payload", b"payload", "permission_requested", b"permission_requested", "permission_resolved", b"permission_resolved", "question_asked", b"question_asked", "question_resolved", b"question_resolved", "raw_json", b"raw_json", "sequence", b"sequence", "session_id", b"session_id", "session_pushed", b"session_pushed", "session_rewound", b"session_rewound", "session_updated", b"session_updated", "time", b"time", "tool_requested", b"tool_requested", "tool_resolved", b"tool_resolved", "truncated", b"truncated", "turn_ended", b"turn_ended", "turn_id", b"turn_id", "turn_queued", b"turn_queued", "turn_started", b"turn_started", "unmapped", b"unmapped", "usage_updated", b"usage_updated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_payload: _TypeAlias = _typing.Literal["session_updated", "turn_queued", "turn_started", "turn_ended", "item_started", "item_delta", "item_updated", "item_completed", "permission_requested", "permission_resolved", "question_asked", "question_resolved", "usage_updated", "notice", "unmapped", "tool_requested", "tool_resolved", "session_rewound"]  # noqa: Y015
+    _WhichOneofReturnType_payload: _TypeAlias = _typing.Literal["session_updated", "turn_queued", "turn_started", "turn_ended", "item_started", "item_delta", "item_updated", "item_completed", "permission_requested", "permission_resolved", "question_asked", "question_resolved", "usage_updated", "notice", "unmapped", "tool_requested", "tool_resolved", "session_rewound", "session_pushed"]  # noqa: Y015
     _WhichOneofArgType_payload: _TypeAlias = _typing.Literal["payload", b"payload"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_payload) -> _WhichOneofReturnType_payload | None: ...
 
@@ -272,6 +279,8 @@ class Notice(_message.Message):
         """The agent is stopped, for a long wait or with its server. The turn and its requests stay open."""
         RESUMED: Notice._Kind.ValueType  # 32
         """A paused turn goes on."""
+        SETUP: Notice._Kind.ValueType  # 33
+        """The workspace is being made from the session's environment."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
         """What a notice is about. More kinds may be added."""
@@ -312,6 +321,8 @@ class Notice(_message.Message):
     """The agent is stopped, for a long wait or with its server. The turn and its requests stay open."""
     RESUMED: Notice.Kind.ValueType  # 32
     """A paused turn goes on."""
+    SETUP: Notice.Kind.ValueType  # 33
+    """The workspace is being made from the session's environment."""
 
     @_typing.final
     class Detail(_message.Message):

@@ -26,7 +26,7 @@ from google.api import field_behavior_pb2 as google_dot_api_dot_field__behavior_
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandlot/v1/sandbox.proto\x12\nsandlot.v1\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xdb\x05\n\x07Sandbox\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x08provider\x18\x02 \x01(\tB\x04\xe2\x41\x01\x05\x12\x13\n\x05image\x18\x03 \x01(\tB\x04\xe2\x41\x01\x05\x12\x30\n\x06limits\x18\x04 \x01(\x0b\x32\x1a.sandlot.v1.Sandbox.LimitsB\x04\xe2\x41\x01\x05\x12\x32\n\x07network\x18\x05 \x01(\x0e\x32\x1b.sandlot.v1.Sandbox.NetworkB\x04\xe2\x41\x01\x05\x12\x1b\n\rallowed_hosts\x18\x06 \x03(\tB\x04\xe2\x41\x01\x05\x12\x17\n\tworkspace\x18\x07 \x01(\tB\x04\xe2\x41\x01\x05\x12\x35\n\x06labels\x18\x08 \x03(\x0b\x32\x1f.sandlot.v1.Sandbox.LabelsEntryB\x04\xe2\x41\x01\x05\x12.\n\x05state\x18\t \x01(\x0e\x32\x19.sandlot.v1.Sandbox.StateB\x04\xe2\x41\x01\x03\x12\x1e\n\x10owner_session_id\x18\n \x01(\tB\x04\xe2\x41\x01\x03\x12\x35\n\x0b\x63reate_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x19\n\x0b\x65xternal_id\x18\x0c \x01(\tB\x04\xe2\x41\x01\x03\x12\x1a\n\x0cmemory_kills\x18\r \x01(\x05\x42\x04\xe2\x41\x01\x03\x1a\x43\n\x06Limits\x12\x14\n\x0cmemory_bytes\x18\x01 \x01(\x03\x12\x0c\n\x04\x63pus\x18\x02 \x01(\x01\x12\x15\n\rmax_processes\x18\x03 \x01(\x05\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"D\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x0b\n\x07RUNNING\x10\x01\x12\r\n\tSUSPENDED\x10\x02\x12\x08\n\x04GONE\x10\x03\"L\n\x07Network\x12\x17\n\x13NETWORK_UNSPECIFIED\x10\x00\x12\x0e\n\nMODEL_ONLY\x10\x01\x12\x0e\n\nALLOW_LIST\x10\x02\x12\x08\n\x04OPEN\x10\x03\"\x8d\x03\n\x08Provider\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x11\n\tavailable\x18\x03 \x01(\x08\x12\x0e\n\x06remedy\x18\x04 \x01(\t\x12\x0f\n\x07\x61llowed\x18\x05 \x01(\x08\x12\x12\n\nis_default\x18\x06 \x01(\x08\x12\x10\n\x08isolates\x18\x07 \x01(\x08\x12\x19\n\x11keeps_key_outside\x18\x08 \x01(\x08\x12\x0e\n\x06limits\x18\t \x03(\t\x12-\n\x08networks\x18\n \x03(\x0e\x32\x1b.sandlot.v1.Sandbox.Network\x12\x0e\n\x06images\x18\x0b \x01(\x08\x12\x17\n\x0flocal_workspace\x18\x0c \x01(\x08\x12\x30\n\rsuspend_keeps\x18\r \x01(\x0e\x32\x19.sandlot.v1.Provider.Kept\x12\x1a\n\x12no_native_programs\x18\x0e \x01(\x08\"5\n\x04Kept\x12\x14\n\x10KEPT_UNSPECIFIED\x10\x00\x12\r\n\tWORKSPACE\x10\x01\x12\x08\n\x04\x44ISK\x10\x02\"=\n\x14ListProvidersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"Y\n\x15ListProvidersResponse\x12\'\n\tproviders\x18\x01 \x03(\x0b\x32\x14.sandlot.v1.Provider\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"B\n\x14\x43reateSandboxRequest\x12*\n\x07sandbox\x18\x01 \x01(\x0b\x32\x13.sandlot.v1.SandboxB\x04\xe2\x41\x01\x02\"=\n\x14ListSandboxesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"X\n\x15ListSandboxesResponse\x12&\n\tsandboxes\x18\x01 \x03(\x0b\x32\x13.sandlot.v1.Sandbox\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"-\n\x11GetSandboxRequest\x12\x18\n\nsandbox_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\"@\n\x15SuspendSandboxRequest\x12\x18\n\nsandbox_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"?\n\x14\x44\x65leteSandboxRequest\x12\x18\n\nsandbox_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\x42Q\n\x0e\x64\x65v.sandlot.v1B\x0cSandboxProtoP\x01Z\"sandlot.dev/go/sandlotv1;sandlotv1\xaa\x02\nSandlot.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandlot/v1/sandbox.proto\x12\nsandlot.v1\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf5\x05\n\x07Sandbox\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x08provider\x18\x02 \x01(\tB\x04\xe2\x41\x01\x05\x12\x13\n\x05image\x18\x03 \x01(\tB\x04\xe2\x41\x01\x05\x12\x30\n\x06limits\x18\x04 \x01(\x0b\x32\x1a.sandlot.v1.Sandbox.LimitsB\x04\xe2\x41\x01\x05\x12\x32\n\x07network\x18\x05 \x01(\x0e\x32\x1b.sandlot.v1.Sandbox.NetworkB\x04\xe2\x41\x01\x05\x12\x1b\n\rallowed_hosts\x18\x06 \x03(\tB\x04\xe2\x41\x01\x05\x12\x17\n\tworkspace\x18\x07 \x01(\tB\x04\xe2\x41\x01\x05\x12\x35\n\x06labels\x18\x08 \x03(\x0b\x32\x1f.sandlot.v1.Sandbox.LabelsEntryB\x04\xe2\x41\x01\x05\x12.\n\x05state\x18\t \x01(\x0e\x32\x19.sandlot.v1.Sandbox.StateB\x04\xe2\x41\x01\x03\x12\x1e\n\x10owner_session_id\x18\n \x01(\tB\x04\xe2\x41\x01\x03\x12\x35\n\x0b\x63reate_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x19\n\x0b\x65xternal_id\x18\x0c \x01(\tB\x04\xe2\x41\x01\x03\x12\x1a\n\x0cmemory_kills\x18\r \x01(\x05\x42\x04\xe2\x41\x01\x03\x12\x18\n\nmount_path\x18\x0e \x01(\tB\x04\xe2\x41\x01\x03\x1a\x43\n\x06Limits\x12\x14\n\x0cmemory_bytes\x18\x01 \x01(\x03\x12\x0c\n\x04\x63pus\x18\x02 \x01(\x01\x12\x15\n\rmax_processes\x18\x03 \x01(\x05\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"D\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x0b\n\x07RUNNING\x10\x01\x12\r\n\tSUSPENDED\x10\x02\x12\x08\n\x04GONE\x10\x03\"L\n\x07Network\x12\x17\n\x13NETWORK_UNSPECIFIED\x10\x00\x12\x0e\n\nMODEL_ONLY\x10\x01\x12\x0e\n\nALLOW_LIST\x10\x02\x12\x08\n\x04OPEN\x10\x03\"\xa4\x03\n\x08Provider\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x11\n\tavailable\x18\x03 \x01(\x08\x12\x0e\n\x06remedy\x18\x04 \x01(\t\x12\x0f\n\x07\x61llowed\x18\x05 \x01(\x08\x12\x12\n\nis_default\x18\x06 \x01(\x08\x12\x10\n\x08isolates\x18\x07 \x01(\x08\x12\x19\n\x11keeps_key_outside\x18\x08 \x01(\x08\x12\x0e\n\x06limits\x18\t \x03(\t\x12-\n\x08networks\x18\n \x03(\x0e\x32\x1b.sandlot.v1.Sandbox.Network\x12\x0e\n\x06images\x18\x0b \x01(\x08\x12\x17\n\x0flocal_workspace\x18\x0c \x01(\x08\x12\x30\n\rsuspend_keeps\x18\r \x01(\x0e\x32\x19.sandlot.v1.Provider.Kept\x12\x1a\n\x12no_native_programs\x18\x0e \x01(\x08\x12\x15\n\rcached_builds\x18\x0f \x01(\x08\"5\n\x04Kept\x12\x14\n\x10KEPT_UNSPECIFIED\x10\x00\x12\r\n\tWORKSPACE\x10\x01\x12\x08\n\x04\x44ISK\x10\x02\"=\n\x14ListProvidersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"Y\n\x15ListProvidersResponse\x12\'\n\tproviders\x18\x01 \x03(\x0b\x32\x14.sandlot.v1.Provider\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"B\n\x14\x43reateSandboxRequest\x12*\n\x07sandbox\x18\x01 \x01(\x0b\x32\x13.sandlot.v1.SandboxB\x04\xe2\x41\x01\x02\"=\n\x14ListSandboxesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"X\n\x15ListSandboxesResponse\x12&\n\tsandboxes\x18\x01 \x03(\x0b\x32\x13.sandlot.v1.Sandbox\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"-\n\x11GetSandboxRequest\x12\x18\n\nsandbox_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\"@\n\x15SuspendSandboxRequest\x12\x18\n\nsandbox_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"?\n\x14\x44\x65leteSandboxRequest\x12\x18\n\nsandbox_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\x42Q\n\x0e\x64\x65v.sandlot.v1B\x0cSandboxProtoP\x01Z\"sandlot.dev/go/sandlotv1;sandlotv1\xaa\x02\nSandlot.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -60,6 +60,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SANDBOX'].fields_by_name['external_id']._serialized_options = b'\342A\001\003'
   _globals['_SANDBOX'].fields_by_name['memory_kills']._loaded_options = None
   _globals['_SANDBOX'].fields_by_name['memory_kills']._serialized_options = b'\342A\001\003'
+  _globals['_SANDBOX'].fields_by_name['mount_path']._loaded_options = None
+  _globals['_SANDBOX'].fields_by_name['mount_path']._serialized_options = b'\342A\001\003'
   _globals['_CREATESANDBOXREQUEST'].fields_by_name['sandbox']._loaded_options = None
   _globals['_CREATESANDBOXREQUEST'].fields_by_name['sandbox']._serialized_options = b'\342A\001\002'
   _globals['_GETSANDBOXREQUEST'].fields_by_name['sandbox_id']._loaded_options = None
@@ -69,33 +71,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DELETESANDBOXREQUEST'].fields_by_name['sandbox_id']._loaded_options = None
   _globals['_DELETESANDBOXREQUEST'].fields_by_name['sandbox_id']._serialized_options = b'\342A\001\002'
   _globals['_SANDBOX']._serialized_start=107
-  _globals['_SANDBOX']._serialized_end=838
-  _globals['_SANDBOX_LIMITS']._serialized_start=576
-  _globals['_SANDBOX_LIMITS']._serialized_end=643
-  _globals['_SANDBOX_LABELSENTRY']._serialized_start=645
-  _globals['_SANDBOX_LABELSENTRY']._serialized_end=690
-  _globals['_SANDBOX_STATE']._serialized_start=692
-  _globals['_SANDBOX_STATE']._serialized_end=760
-  _globals['_SANDBOX_NETWORK']._serialized_start=762
-  _globals['_SANDBOX_NETWORK']._serialized_end=838
-  _globals['_PROVIDER']._serialized_start=841
-  _globals['_PROVIDER']._serialized_end=1238
-  _globals['_PROVIDER_KEPT']._serialized_start=1185
-  _globals['_PROVIDER_KEPT']._serialized_end=1238
-  _globals['_LISTPROVIDERSREQUEST']._serialized_start=1240
-  _globals['_LISTPROVIDERSREQUEST']._serialized_end=1301
-  _globals['_LISTPROVIDERSRESPONSE']._serialized_start=1303
-  _globals['_LISTPROVIDERSRESPONSE']._serialized_end=1392
-  _globals['_CREATESANDBOXREQUEST']._serialized_start=1394
-  _globals['_CREATESANDBOXREQUEST']._serialized_end=1460
-  _globals['_LISTSANDBOXESREQUEST']._serialized_start=1462
-  _globals['_LISTSANDBOXESREQUEST']._serialized_end=1523
-  _globals['_LISTSANDBOXESRESPONSE']._serialized_start=1525
-  _globals['_LISTSANDBOXESRESPONSE']._serialized_end=1613
-  _globals['_GETSANDBOXREQUEST']._serialized_start=1615
-  _globals['_GETSANDBOXREQUEST']._serialized_end=1660
-  _globals['_SUSPENDSANDBOXREQUEST']._serialized_start=1662
-  _globals['_SUSPENDSANDBOXREQUEST']._serialized_end=1726
-  _globals['_DELETESANDBOXREQUEST']._serialized_start=1728
-  _globals['_DELETESANDBOXREQUEST']._serialized_end=1791
+  _globals['_SANDBOX']._serialized_end=864
+  _globals['_SANDBOX_LIMITS']._serialized_start=602
+  _globals['_SANDBOX_LIMITS']._serialized_end=669
+  _globals['_SANDBOX_LABELSENTRY']._serialized_start=671
+  _globals['_SANDBOX_LABELSENTRY']._serialized_end=716
+  _globals['_SANDBOX_STATE']._serialized_start=718
+  _globals['_SANDBOX_STATE']._serialized_end=786
+  _globals['_SANDBOX_NETWORK']._serialized_start=788
+  _globals['_SANDBOX_NETWORK']._serialized_end=864
+  _globals['_PROVIDER']._serialized_start=867
+  _globals['_PROVIDER']._serialized_end=1287
+  _globals['_PROVIDER_KEPT']._serialized_start=1234
+  _globals['_PROVIDER_KEPT']._serialized_end=1287
+  _globals['_LISTPROVIDERSREQUEST']._serialized_start=1289
+  _globals['_LISTPROVIDERSREQUEST']._serialized_end=1350
+  _globals['_LISTPROVIDERSRESPONSE']._serialized_start=1352
+  _globals['_LISTPROVIDERSRESPONSE']._serialized_end=1441
+  _globals['_CREATESANDBOXREQUEST']._serialized_start=1443
+  _globals['_CREATESANDBOXREQUEST']._serialized_end=1509
+  _globals['_LISTSANDBOXESREQUEST']._serialized_start=1511
+  _globals['_LISTSANDBOXESREQUEST']._serialized_end=1572
+  _globals['_LISTSANDBOXESRESPONSE']._serialized_start=1574
+  _globals['_LISTSANDBOXESRESPONSE']._serialized_end=1662
+  _globals['_GETSANDBOXREQUEST']._serialized_start=1664
+  _globals['_GETSANDBOXREQUEST']._serialized_end=1709
+  _globals['_SUSPENDSANDBOXREQUEST']._serialized_start=1711
+  _globals['_SUSPENDSANDBOXREQUEST']._serialized_end=1775
+  _globals['_DELETESANDBOXREQUEST']._serialized_start=1777
+  _globals['_DELETESANDBOXREQUEST']._serialized_end=1840
 # @@protoc_insertion_point(module_scope)

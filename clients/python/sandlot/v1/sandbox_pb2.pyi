@@ -141,6 +141,7 @@ class Sandbox(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     EXTERNAL_ID_FIELD_NUMBER: _builtins.int
     MEMORY_KILLS_FIELD_NUMBER: _builtins.int
+    MOUNT_PATH_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique on the server: up to 128 letters, digits, `-` and `_`. Made up if unset."""
     provider: _builtins.str
@@ -161,6 +162,8 @@ class Sandbox(_message.Message):
     """What its provider calls it. Empty until it first starts."""
     memory_kills: _builtins.int
     """How often a process was killed for passing `limits.memory_bytes` since the sandbox last started."""
+    mount_path: _builtins.str
+    """Where its processes see `workspace`, if not at that path: `/workspace`, for one made from a build."""
     @_builtins.property
     def limits(self) -> Global___Sandbox.Limits:
         """The most that it may use."""
@@ -193,10 +196,11 @@ class Sandbox(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         external_id: _builtins.str = ...,
         memory_kills: _builtins.int = ...,
+        mount_path: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_hosts", b"allowed_hosts", "create_time", b"create_time", "external_id", b"external_id", "id", b"id", "image", b"image", "labels", b"labels", "limits", b"limits", "memory_kills", b"memory_kills", "network", b"network", "owner_session_id", b"owner_session_id", "provider", b"provider", "state", b"state", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_hosts", b"allowed_hosts", "create_time", b"create_time", "external_id", b"external_id", "id", b"id", "image", b"image", "labels", b"labels", "limits", b"limits", "memory_kills", b"memory_kills", "mount_path", b"mount_path", "network", b"network", "owner_session_id", b"owner_session_id", "provider", b"provider", "state", b"state", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -245,6 +249,7 @@ class Provider(_message.Message):
     LOCAL_WORKSPACE_FIELD_NUMBER: _builtins.int
     SUSPEND_KEEPS_FIELD_NUMBER: _builtins.int
     NO_NATIVE_PROGRAMS_FIELD_NUMBER: _builtins.int
+    CACHED_BUILDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The value for `Sandbox.provider`."""
     description: _builtins.str
@@ -269,6 +274,8 @@ class Provider(_message.Message):
     """What survives when a sandbox is suspended."""
     no_native_programs: _builtins.bool
     """Whether it lacks native programs, and so serves only agents that run outside it, such as `builtin`."""
+    cached_builds: _builtins.bool
+    """Whether it can show any folder at `/workspace`, so that an environment is built once and then copied."""
     @_builtins.property
     def limits(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The fields of `Sandbox.limits` that it enforces here."""
@@ -294,10 +301,11 @@ class Provider(_message.Message):
         local_workspace: _builtins.bool = ...,
         suspend_keeps: Global___Provider.Kept.ValueType = ...,
         no_native_programs: _builtins.bool = ...,
+        cached_builds: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "available", b"available", "description", b"description", "id", b"id", "images", b"images", "is_default", b"is_default", "isolates", b"isolates", "keeps_key_outside", b"keeps_key_outside", "limits", b"limits", "local_workspace", b"local_workspace", "networks", b"networks", "no_native_programs", b"no_native_programs", "remedy", b"remedy", "suspend_keeps", b"suspend_keeps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "available", b"available", "cached_builds", b"cached_builds", "description", b"description", "id", b"id", "images", b"images", "is_default", b"is_default", "isolates", b"isolates", "keeps_key_outside", b"keeps_key_outside", "limits", b"limits", "local_workspace", b"local_workspace", "networks", b"networks", "no_native_programs", b"no_native_programs", "remedy", b"remedy", "suspend_keeps", b"suspend_keeps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -179,6 +179,8 @@ class Session(_message.Message):
     TOOLS_FIELD_NUMBER: _builtins.int
     DELEGATION_FIELD_NUMBER: _builtins.int
     TRUST_WORKSPACE_FIELD_NUMBER: _builtins.int
+    ENVIRONMENT_FIELD_NUMBER: _builtins.int
+    REF_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     LAST_SEQUENCE_FIELD_NUMBER: _builtins.int
@@ -192,6 +194,8 @@ class Session(_message.Message):
     OWN_CHOICE_FIELD_NUMBER: _builtins.int
     PARENT_SESSION_ID_FIELD_NUMBER: _builtins.int
     INHERITED_POLICIES_FIELD_NUMBER: _builtins.int
+    BASE_COMMIT_FIELD_NUMBER: _builtins.int
+    GIT_URL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique on the server: up to 128 letters, digits, `-` and `_`. Made up if unset. Choose one to make a
     retry safe: the same id with the same content returns the same session.
@@ -228,6 +232,12 @@ class Session(_message.Message):
     """Lets the agent load the repository's own MCP servers, skills, hooks, commands and sub-agents, which can
     run programs without asking. The repository's instructions, such as AGENTS.md, reach it either way.
     """
+    environment: _builtins.str
+    """The id of the environment that its workspace is made from, in place of `cwd`. That happens in the
+    background, with SETUP notices. Turns are accepted meanwhile.
+    """
+    ref: _builtins.str
+    """Where in that repository it starts, as in `Environment.ref`; the environment's own if unset."""
     state: Global___Session.State.ValueType
     """What it is doing."""
     last_sequence: _builtins.int
@@ -240,6 +250,10 @@ class Session(_message.Message):
     """
     parent_session_id: _builtins.str
     """The session that delegated to it, if any. Deleting that one deletes this one."""
+    base_commit: _builtins.str
+    """With an environment: the commit that it started from. Empty until its workspace is ready."""
+    git_url: _builtins.str
+    """With an environment: the repository that it is from, and that it pushes to."""
     @_builtins.property
     def sandbox(self) -> _sandbox_pb2.Sandbox:
         """A new sandbox for this session alone, destroyed with it. If neither this nor `sandbox_id` is set, one
@@ -357,6 +371,8 @@ class Session(_message.Message):
         tools: _abc.Iterable[_tool_pb2.Tool] | None = ...,
         delegation: _delegation_pb2.Delegation | None = ...,
         trust_workspace: _builtins.bool = ...,
+        environment: _builtins.str = ...,
+        ref: _builtins.str = ...,
         state: Global___Session.State.ValueType = ...,
         error: _turn_pb2.TurnError | None = ...,
         last_sequence: _builtins.int = ...,
@@ -370,10 +386,12 @@ class Session(_message.Message):
         own_choice: _strategy_pb2.AgentChoice | None = ...,
         parent_session_id: _builtins.str = ...,
         inherited_policies: _abc.Iterable[_permission_pb2.PermissionPolicy] | None = ...,
+        base_commit: _builtins.str = ...,
+        git_url: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "check", b"check", "create_time", b"create_time", "delegation", b"delegation", "error", b"error", "own_choice", b"own_choice", "permission_policy", b"permission_policy", "retry_policy", b"retry_policy", "sandbox", b"sandbox", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "budget", b"budget", "check", b"check", "checkpoints_off", b"checkpoints_off", "create_time", b"create_time", "cwd", b"cwd", "delegation", b"delegation", "effort", b"effort", "endpoint", b"endpoint", "env", b"env", "error", b"error", "forked_from", b"forked_from", "id", b"id", "include_raw", b"include_raw", "inherited_policies", b"inherited_policies", "labels", b"labels", "last_sequence", b"last_sequence", "left_out", b"left_out", "mcp_servers", b"mcp_servers", "mode", b"mode", "model", b"model", "own_choice", b"own_choice", "parent_session_id", b"parent_session_id", "permission_policy", b"permission_policy", "profile", b"profile", "retry_policy", b"retry_policy", "sandbox", b"sandbox", "sandbox_id", b"sandbox_id", "secret_names", b"secret_names", "secrets", b"secrets", "skills", b"skills", "state", b"state", "system_prompt", b"system_prompt", "tools", b"tools", "trust_workspace", b"trust_workspace", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "base_commit", b"base_commit", "budget", b"budget", "check", b"check", "checkpoints_off", b"checkpoints_off", "create_time", b"create_time", "cwd", b"cwd", "delegation", b"delegation", "effort", b"effort", "endpoint", b"endpoint", "env", b"env", "environment", b"environment", "error", b"error", "forked_from", b"forked_from", "git_url", b"git_url", "id", b"id", "include_raw", b"include_raw", "inherited_policies", b"inherited_policies", "labels", b"labels", "last_sequence", b"last_sequence", "left_out", b"left_out", "mcp_servers", b"mcp_servers", "mode", b"mode", "model", b"model", "own_choice", b"own_choice", "parent_session_id", b"parent_session_id", "permission_policy", b"permission_policy", "profile", b"profile", "ref", b"ref", "retry_policy", b"retry_policy", "sandbox", b"sandbox", "sandbox_id", b"sandbox_id", "secret_names", b"secret_names", "secrets", b"secrets", "skills", b"skills", "state", b"state", "system_prompt", b"system_prompt", "tools", b"tools", "trust_workspace", b"trust_workspace", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -36,13 +36,13 @@ class Runner:
         self._suite = suite
         self._keep_failed = keep_failed
         self._cases = {case.name: case for case in suite.cases}
-        self._sandboxes: dict[str, pb.Sandbox] = {}  # by target
+        self._profiles: dict[str, pb.Session] = {}  # by target
         self._proven: set[str] = set()  # targets whose settings the server has taken
 
     async def run(self, trials: list[Trial], on_done: Callable[[Trial], None]) -> None:
         for name in self._suite.targets:
             with self._blaming(name):
-                self._sandboxes[name] = await self._sandbox_of(name)
+                self._profiles[name] = await self._profile_of(name)
         waiting = iter(trials)
 
         async def work() -> None:
@@ -59,27 +59,36 @@ class Runner:
             for _ in range(self._suite.parallel):
                 workers.start_soon(work)
 
-    async def _sandbox_of(self, target: str) -> pb.Sandbox:
+    async def _profile_of(self, target: str) -> pb.Session:
         settings = self._suite.targets[target]
         profile = (await self._client.profile(settings.profile)).session if settings.profile else pb.Session()
         if key := unfit_for_a_trial(profile):
             cause = f"the profile sets {key}, but each trial runs unattended, in a new sandbox. Use another."
             raise mistake(self._suite.path, f"targets.{target}.profile", cause)
-        return settings.sandbox if settings.HasField("sandbox") else profile.sandbox
+        return profile
 
     async def _run_trial(self, trial: Trial, case: Case) -> None:
-        settings = _fields(self._suite.targets[trial.target])
-        settings.pop("sandbox", None)
+        target, profile = self._suite.targets[trial.target], self._profiles[trial.target]
+        settings: dict[str, Any] = _fields(target) | case.source
+        session = None
         with self._blaming(trial.target), anyio.CancelScope(shield=True):  # or Ctrl-C could lose sight of it
-            sandbox = await self._client.create_sandbox(**_fields(self._sandboxes[trial.target]))
+            if "environment" in settings or profile.environment:
+                session = await self._client.create_session(**settings)
+                sandbox = await session.sandbox()
+            else:
+                sandbox = await self._client.create_sandbox(
+                    **_fields(settings.pop("sandbox", profile.sandbox))
+                )
         try:
-            # Before the session, since an agent reads the project's instructions when it starts.
+            if session:
+                await session.ready()
+            # Before the first turn, for which an agent reads the project's instructions.
             if case.workspace:
                 await sandbox.upload(case.workspace, "")
             for path, text in case.files.items():
                 await sandbox.write(path, text)
             with self._blaming(trial.target):
-                session = await self._client.create_session(sandbox_id=sandbox.id, **settings)
+                session = session or await self._client.create_session(sandbox_id=sandbox.id, **settings)
             self._proven.add(trial.target)
             await self._judge(trial, case, session, sandbox)
             trial.session_id = session.id if trial.failures and self._keep_failed else None

@@ -17,13 +17,14 @@ MAX_PARALLEL = 64
 
 _KEYS = ("name", "config", "repeat", "parallel", "timeout", "min_pass_rate", "session", "targets", "cases")
 _TURN_KEYS = ("prompt", "variables", "output_schema_json", "max_output_retries", "budget", "check")
-_CASE_KEYS = ("name", "workspace", "files", "attachments", "expect", *_TURN_KEYS)
+_CASE_KEYS = ("name", "environment", "ref", "workspace", "files", "attachments", "expect", *_TURN_KEYS)
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
     where: str  # its key in the file
+    source: dict[str, str]  # a session's `environment` and `ref`, if it names them
     workspace: Path | None
     files: dict[str, str]
     attachments: list[Path]
@@ -133,6 +134,9 @@ class _Reader:
         return Case(
             name=self._text(case.get("name", ""), f"{where}.name"),
             where=where,
+            source={
+                key: self._text(case[key], f"{where}.{key}") for key in ("environment", "ref") if key in case
+            },
             workspace=workspace,
             files=files,
             attachments=[

@@ -1,4 +1,4 @@
-"""The commands that show what a session did to its workspace, and that take it back."""
+"""The commands that show what a session did to its workspace, that push it, and that take it back."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -8,9 +8,17 @@ from click import BadParameter
 
 import sandlot
 from sandlot import v1 as pb
-from sandlot_server.cli.options import Server, not_empty
-from sandlot_server.cli.parsing import Option
-from sandlot_server.cli.screen import DIFF_STYLES, Screen, change_summary, print_json, print_table, word
+from sandlot_server.cli.options import Json, Server, not_empty
+from sandlot_server.cli.parsing import Argument, Option
+from sandlot_server.cli.screen import (
+    DIFF_STYLES,
+    Screen,
+    change_summary,
+    print_json,
+    print_table,
+    push_summary,
+    word,
+)
 from sandlot_server.cli.sessions.finding import SessionId, opened
 from sandlot_server.cli.text import one_line
 from sandlot_server.errors import FailedPrecondition
@@ -54,6 +62,29 @@ def diff(
                 screen.note(line, DIFF_STYLES.get(line[:1], ""))
     files = f"{found.total_files:,} file{'s' * (found.total_files != 1)}"
     print(f"{files} changed, +{found.added_lines:,} -{found.removed_lines:,}")
+
+
+def push(
+    *,
+    session_id: SessionId,
+    branch: Annotated[str, Argument(metavar="BRANCH")],
+    message: Annotated[
+        str, Option("--message", "-m", metavar="TEXT", help="For what was left uncommitted.")
+    ] = "",
+    author: Annotated[str, Option(metavar="'NAME <ADDRESS>'", help="That commit's author.")] = "",
+    expected_digest: Annotated[
+        str, Option(metavar="DIGEST", callback=not_empty, help="Only if `diff --json` still gives this.")
+    ] = "",
+    as_json: Json = False,
+    server: Server,
+) -> None:
+    """Push what `diff` shows to a branch of the session's repository."""
+    with opened(server, session_id) as session:
+        pushed = session.push(branch, message=message, author=author, expected_digest=expected_digest)
+    if as_json:
+        print_json(pushed)
+    else:
+        Screen(sys.stdout).note(push_summary(pushed))
 
 
 def rewind(

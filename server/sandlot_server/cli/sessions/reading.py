@@ -57,6 +57,8 @@ def show(*, session_id: SessionId, verbose: Verbose = False, as_json: Json = Fal
             "mode": "plan" if info.mode == info.PLAN else "",
             "effort": info.effort,
             "workspace": info.cwd,
+            "repository": info.git_url,
+            "base commit": info.base_commit,
             "sandbox": info.sandbox.provider,
             "labels": ", ".join(map("=".join, sorted(info.labels.items()))),
             "forked from": info.forked_from,

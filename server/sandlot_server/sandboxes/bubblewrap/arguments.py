@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sandlot_server.sandboxes import commands
 from sandlot_server.sandboxes.local.mounts import Mount
+from sandlot_server.sandboxes.local.paths import Mapped
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -45,32 +46,34 @@ def isolation() -> Sequence[str]:
     return arguments
 
 
-def for_command(mounts: Sequence[Mount], env: Mapping[str, str], cwd: str) -> bytes:
+def for_command(mounts: Sequence[Mount], paths: Mapped, env: Mapping[str, str], cwd: str) -> bytes:
     """Variables go here, and not to bwrap itself, where LD_PRELOAD would run code outside the sandbox."""
     arguments = [*isolation(), "--new-session", "--chdir", cwd]
     for path, access in mounts:
         if access == "hide":
-            arguments += ["--tmpfs", str(path)]
+            arguments += ["--tmpfs", paths.inside(path)]
         elif access == "blank":
-            arguments += ["--ro-bind", os.devnull, str(path)]
+            arguments += ["--ro-bind", os.devnull, paths.inside(path)]
         else:
-            arguments += ["--bind" if access == "write" else "--ro-bind", str(path), str(path)]
-    for cover in ("/", *(str(mount.path) for mount in mounts if mount.access == "hide")):
+            arguments += ["--bind" if access == "write" else "--ro-bind", str(path), paths.inside(path)]
+    for cover in ("/", *(paths.inside(mount.path) for mount in mounts if mount.access == "hide")):
         arguments += ["--remount-ro", cover]
     for name, value in env.items():
         arguments += ["--setenv", name, value]
     return b"".join(os.fsencode(argument) + b"\0" for argument in arguments)
 
 
-def check_reachable(program: str, search_path: str, cwd: str, mounts: Sequence[Mount]) -> None:
+def check_reachable(program: str, search_path: str, cwd: str, mounts: Sequence[Mount], paths: Mapped) -> None:
     """bwrap would report these mistakes only as exit code 1."""
     roots = [*system_paths(), *(mount.path for mount in mounts if mount.access != "hide")]
 
     def inside(path: str) -> bool:
         return any(Path(os.path.normpath(path)).is_relative_to(root) for root in roots)
 
-    if cwd not in ("/", "/tmp") and not (inside(cwd) and Path(cwd).is_dir()):
+    if cwd not in ("/", "/tmp") and not (inside(real := paths.outside(cwd)) and Path(real).is_dir()):
         raise commands.bad_cwd(cwd, "No such folder")
     folders = [""] if "/" in program else search_path.split(":")
-    if not any(shutil.which(path := str(Path(cwd, folder, program))) and inside(path) for folder in folders):
+    places = (paths.outside(str(Path(cwd, folder, program))) for folder in folders)
+    # A link's target may be a path that only the sandbox has.
+    if not any((shutil.which(path) or Path(path).is_symlink()) and inside(path) for path in places):
         raise commands.cannot_run(program, "No such program")

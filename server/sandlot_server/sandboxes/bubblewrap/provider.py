@@ -48,12 +48,11 @@ class BubblewrapSandbox(LocalSandbox):
         self._base = {"PATH": arguments.PATH} | commands.locale_variables(site.environ)
 
     async def _start(self, command: Command, cwd: str, home: str) -> Process:
-        workspace = Path(self.workspace)
         seen = await anyio.to_thread.run_sync(
-            mounts.plan, self.site, workspace, Path(home), command.mounts, arguments.system_paths()
+            mounts.plan, self.site, self.record, Path(home), command.mounts, arguments.system_paths()
         )
         env = commands.environment(self._base, command, home)
-        arguments.check_reachable(command.argv[0], env["PATH"], cwd, seen)
+        arguments.check_reachable(command.argv[0], env["PATH"], cwd, seen, self.paths)
         # The terminal must be the command's alone, or Ctrl-C would end bwrap.
         claim = [shutil.which("setsid", path=arguments.PATH) or "setsid", "-c"] if command.terminal else []
         with self._entry() as namespaces:
@@ -65,7 +64,10 @@ class BubblewrapSandbox(LocalSandbox):
                 terminal=command.terminal,
                 namespaces=namespaces,
                 cgroups=self._groups.folders,
-                files=[arguments.for_command(seen, env, cwd), seccomp.program(workspace)],
+                files=[
+                    arguments.for_command(seen, self.paths, env, cwd),
+                    seccomp.program(Path(self.record.workspace)),
+                ],
                 wrappers=_WRAPPERS,
             )
             return await start_process(self._launcher, start, self._gone)
@@ -117,6 +119,7 @@ class BubblewrapProvider(LocalProvider):
             keeps_key_outside=True,
             networks=[pb.Sandbox.MODEL_ONLY, pb.Sandbox.ALLOW_LIST, pb.Sandbox.OPEN],
             local_workspace=True,
+            cached_builds=True,
             suspend_keeps=pb.Provider.WORKSPACE,
         )
         try:

@@ -5,14 +5,16 @@ import json
 import mmap
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 from sandlot_server.sandboxes.checkpoints.git import joined
-from sandlot_server.sandboxes.checkpoints.objects import Checkpoint, Objects, git_mode
+from sandlot_server.sandboxes.checkpoints.objects import Change, Checkpoint, Objects, git_mode
 
 Described = dict[str, Any]  # the fields of a FileChange, with `hunks` in place of `diff`
+Blob = tuple[int, str]  # a file as git has it: its mode, and its content's id
+Sides = tuple[Blob | None, Blob | None]  # before and after
 
 MAX_DIFF_BYTES = 512 << 10
 _COMPARE = ("diff-tree", "-r", "--find-renames")
@@ -47,7 +49,7 @@ class Differ:
     def _write(
         self, key: bytes, saved: Path, before: Checkpoint, after: Checkpoint, permissions: bool
     ) -> IO[bytes]:
-        changes, digest = self._objects.compare(before, after), hashlib.sha256()
+        changes, digested = self._objects.compare(before, after), {}
         with tempfile.TemporaryFile(dir=self._git.folder) as patch:
             options = ("-z", "--raw", "--numstat", "--patch")
             private = dict.fromkeys({*before.private, *after.private})
@@ -66,8 +68,7 @@ class Differ:
                         kind = "MODIFIED" if old and new else "ADDED" if new else "DELETED"
                         files[path] = {"path": path, "kind": kind, "omission": "IGNORED"}
                         continue
-                    sides = [each and (git_mode(each.mode), each.blob) for each in (old, new)]
-                    digest.update(json.dumps([before.prefix + path, sides]).encode())
+                    digested[before.prefix + path] = sides_of(changes[path])
                     if old and new and modes[0] != modes[1]:
                         blank = {"kind": "MODIFIED", "added_lines": 0, "removed_lines": 0}
                         file = files.setdefault(path, {"path": path, "omission": "MODE_ONLY", **blank})
@@ -78,13 +79,22 @@ class Differ:
                     for name in ("added_lines", "removed_lines")
                 }
                 new_file = tempfile.NamedTemporaryFile(dir=self._git.folder, delete=False)  # noqa: SIM115
-                totals_line = json.dumps({**totals, "total_files": len(shown), "digest": digest.hexdigest()})
+                totals_line = json.dumps({**totals, "total_files": len(shown), "digest": digest_of(digested)})
                 new_file.write(key + totals_line.encode() + b"\n")
                 for file in shown:
                     new_file.write(json.dumps(_with_hunks(file, output)).encode() + b"\n")
         new_file.seek(len(key))
         Path(new_file.name).replace(saved)
         return new_file
+
+
+def sides_of(change: Change) -> Sides:
+    old, new = (each and (git_mode(each.mode), each.blob) for each in change[:2])
+    return old, new
+
+
+def digest_of(changes: Mapping[str, Sides]) -> str:
+    return hashlib.sha256("".join(map(json.dumps, sorted(changes.items()))).encode()).hexdigest()
 
 
 def _lines_of(file: IO[bytes]) -> Iterator[Described]:

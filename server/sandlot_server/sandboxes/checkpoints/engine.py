@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
-from sandlot_server.sandboxes.checkpoints.changes import Described, Differ, shown_path
+from sandlot_server.sandboxes.checkpoints.changes import Described, Differ, Sides, shown_path, sides_of
 from sandlot_server.sandboxes.checkpoints.git import Git, NoCheckpoint
 from sandlot_server.sandboxes.checkpoints.listing import Lister, top_of
 from sandlot_server.sandboxes.checkpoints.merging import Files, Merged, Merger, Move, drop_shadowed
@@ -19,7 +19,7 @@ from sandlot_server.sandboxes.checkpoints.recording import Recorder
 from sandlot_server.sandboxes.checkpoints.worktree import Worktree
 from sandlot_server.sandboxes.contract import Site
 
-_ONLY_READ = ("combine", "page", "summary", "patch", "pack")  # these may run beside any other
+_ONLY_READ = ("combine", "page", "summary", "patch", "pack", "blobs")  # these may run beside any other
 _NEVER_CUT = ("apply", "pack", "unpack", "link")
 
 
@@ -144,6 +144,20 @@ class Engine:
 
     def patch(self, move: Move, output: IO[bytes]) -> None:
         self._differ.write_patch(self._objects.load(move[0]), self._objects.load(move[1]), output)
+
+    def blobs(self, move: Move, output: IO[bytes]) -> tuple[dict[str, Sides], list[str]]:
+        """What git would see change, with a pack of the contents; and what was ignored at the start."""
+        before, after = map(self._objects.load, move)
+        found = {p: sides_of(it) for p, it in self._objects.compare(before, after).items() if not it.ignored}
+        changes = {path: (old, new) for path, (old, new) in found.items() if old != new}
+        names = "".join(f"{side[1]}\n" for sides in changes.values() for side in sides if side)
+        self._git.run(
+            "pack-objects", "--stdout", "--quiet", "--window=0", stdin=names.encode(), stdout=output
+        )
+        return changes, sorted(before.unseen)
+
+    def untracked(self) -> dict[str, list[str]]:
+        return self._lister.untracked()
 
     def link(self, source: str) -> None:
         self._objects.link_from(Path(source))

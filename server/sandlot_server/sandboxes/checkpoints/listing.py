@@ -4,6 +4,7 @@ Git gives the answer, but never from the user's git folder, whose config can nam
 stand-in that has that folder's index and ignore rules, and nothing else.
 """
 
+import builtins
 import contextlib
 import hashlib
 import os
@@ -62,6 +63,14 @@ class Lister:
             self._parts, self._whole = parts, Listing(files, ignored, frozenset(parts) - {""})
         return self._whole
 
+    def untracked(self, prefix: str = "") -> "dict[str, builtins.list[str]]":
+        """By the folder of the repository and each submodule: what git would offer to add."""
+        paths, submodules = self._view(prefix).untracked()
+        found = {prefix: paths} if paths else {}
+        for folder in filter(self._can_enter, (prefix + each for each in submodules)):
+            found |= self.untracked(folder)
+        return found
+
     def _list_one(self, prefix: str) -> Listing:
         with contextlib.ExitStack() as running:
             return self._view(prefix).start(running)()
@@ -112,6 +121,13 @@ class _View:
             for options in ((), ("--ignored", "--directory"))
         )
         return lambda: self._parse((others(0), ignored(0)))
+
+    def untracked(self) -> tuple[list[str], frozenset[str]]:
+        self._refresh()
+        found = self._git.run(
+            *_OTHERS, "--directory", "--no-empty-directory", cwd=self._folder, env=self._env
+        )
+        return fields(found), self._submodules
 
     def _parse(self, outputs: tuple[bytes, bytes]) -> Listing:
         if self._last is None or self._last[0] != outputs:

@@ -43,6 +43,7 @@ class DockerProvider(LocalProvider):
             networks=[pb.Sandbox.MODEL_ONLY, pb.Sandbox.ALLOW_LIST, pb.Sandbox.OPEN],
             images=True,
             local_workspace=True,
+            cached_builds=True,
             suspend_keeps=pb.Provider.WORKSPACE,
         )
         try:

@@ -91,7 +91,7 @@ class DockerSandbox(LocalSandbox):
             return await receive_socket(self._holder)
 
     def _mounts(self, command: Command, home: str) -> list[dict[str, Any]]:
-        seen = mounts.plan(self.site, Path(self.workspace), Path(home), command.mounts, ())
+        seen = mounts.plan(self.site, self.record, Path(home), command.mounts, ())
         # An empty folder, since podman would fill a tmpfs with what it covers.
         cover = self.site.folder(self.record.id) / "cover"
         for hidden in (mount.path for mount in seen if mount.access == "hide"):
@@ -101,11 +101,14 @@ class DockerSandbox(LocalSandbox):
                 (point if inner.is_dir() else point.parent).mkdir(parents=True, exist_ok=True)
                 point.touch()
         covers = {"hide": cover, "blank": Path(os.devnull)}
-        return [bind(covers.get(how, path), path, writable=how == "write") for path, how in seen]
+        return [
+            bind(covers.get(how, path), Path(self.paths.inside(path)), writable=how == "write")
+            for path, how in seen
+        ]
 
     async def _start(self, command: Command, cwd: str, home: str) -> Process:
-        if Path(cwd).is_relative_to(self.workspace) and not Path(cwd).is_dir():  # the engine would make it
-            raise commands.bad_cwd(cwd, "No such folder")
+        if Path(cwd).is_relative_to(self.workspace) and not Path(self.paths.outside(cwd)).is_dir():
+            raise commands.bad_cwd(cwd, "No such folder")  # the engine would make it
         limits = self.record.limits
         config = await self._config(
             "command",

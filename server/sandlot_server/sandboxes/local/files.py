@@ -62,13 +62,14 @@ def _info(path: str, status: os.stat_result, name: str, folder: int) -> FileInfo
 
 
 class LocalFiles:
-    def __init__(self, root: Path, hidden: Collection[Path] = ()) -> None:
-        """`root` has no link in it. `hidden` folders count as outside."""
+    def __init__(self, root: Path, hidden: Collection[Path] = (), seen_as: str = "") -> None:
+        """`root` has no link in it. `hidden` folders count as outside. Absolute paths start at `seen_as`."""
+        self._seen_as = seen_as
         self._root = root
         self._hidden = hidden
 
     def _place(self, path: str, *, follow: bool) -> Place:
-        return Place(self._root, path, follow=follow, hidden=self._hidden)
+        return Place(self._root, path, follow=follow, hidden=self._hidden, seen_as=self._seen_as)
 
     @contextlib.contextmanager
     def _removable(self, path: str) -> Iterator[Place]:

@@ -1,11 +1,12 @@
-"""Which of this machine's files a command in an isolating sandbox sees, each at its own path."""
+"""Which of this machine's files a command in an isolating sandbox sees."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from sandlot import v1 as pb
 from sandlot_server.errors import FailedPrecondition
-from sandlot_server.sandboxes.contract import Site
+from sandlot_server.sandboxes.contract import SET_UP, Site
 from sandlot_server.sandboxes.local import git_layout, git_programs
 from sandlot_server.sandboxes.local.git_search import Search, add_pointer
 
@@ -30,10 +31,10 @@ def require_real(workspace: Path) -> None:
 
 
 def plan(
-    site: Site, workspace: Path, home: Path, wanted: Iterable[Path], system: Sequence[Path]
+    site: Site, record: pb.Sandbox, home: Path, wanted: Iterable[Path], system: Sequence[Path]
 ) -> list[Mount]:
     """Outermost first. `system` is what the provider has already made readable."""
-    require_real(workspace)
+    require_real(workspace := Path(record.workspace))
     repository = git_layout.around(site, workspace)
     mounts = [Mount(folder, "read") for folder in system]
 
@@ -72,7 +73,8 @@ def plan(
     if access(site.agents_dir) == "write":
         site.agents_dir.mkdir(parents=True, exist_ok=True)
         protect(site.agents_dir, "read")
-    for path in _run_by_git(site, workspace, repository):
+    # An environment's set-up may install hooks, in a clone that is the server's own.
+    for path in () if record.owner_session_id == SET_UP else _run_by_git(site, workspace, repository):
         if path != workspace and access(path) == "write" and path.exists() and not path.is_symlink():
             protect(path, "read")
     mounts.append(Mount(home, "write"))

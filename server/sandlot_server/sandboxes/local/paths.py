@@ -7,7 +7,7 @@ import stat
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from types import TracebackType
-from typing import Self
+from typing import NamedTuple, Self
 
 from sandlot_server.errors import InvalidArgument, PermissionDenied
 
@@ -16,16 +16,36 @@ _MAX_LINKS = 40
 _MAX_PATH = 4096
 
 
+class Mapped(NamedTuple):
+    """A folder of this machine, and the path at which a sandbox's processes see it."""
+
+    folder: str
+    seen_as: str
+
+    def inside(self, path: str | Path) -> str:
+        return _rebased(os.fspath(path), self.folder, self.seen_as)
+
+    def outside(self, path: str) -> str:
+        return _rebased(path, self.seen_as, self.folder)
+
+
+def _rebased(path: str, old: str, new: str) -> str:
+    return new + path[len(old) :] if path == old or path.startswith(f"{old}/") else path
+
+
 class Place:
     """Where a path leads: `name` in the folder `parent`, after the folders in `missing` have been made.
 
     The name of a path that ends on a folder which was entered, such as the root, is ".".
     """
 
-    def __init__(self, root: Path, path: str, *, follow: bool, hidden: Collection[Path] = ()) -> None:
+    def __init__(
+        self, root: Path, path: str, *, follow: bool, hidden: Collection[Path] = (), seen_as: str = ""
+    ) -> None:
         if "\0" in path or len(path) > _MAX_PATH:
             raise InvalidArgument("BAD_PATH", f"A path has at most {_MAX_PATH} characters, and no NUL.")
         self._root, self._path, self._hidden = root, path, hidden
+        self._seen_as = seen_as or root
         self._names: list[str] = []
         self._folders = [_open_without_links(root)]
         self.missing: list[str] = []
@@ -85,9 +105,9 @@ class Place:
         """Last first. An absolute path starts again from the root."""
         path = PurePosixPath(text)
         if path.is_absolute():
-            if not path.is_relative_to(self._root):
+            if not path.is_relative_to(self._seen_as):
                 raise self._outside()
-            path = path.relative_to(self._root)
+            path = path.relative_to(self._seen_as)
             while self._names:
                 self._leave()
         return list(reversed(path.parts))

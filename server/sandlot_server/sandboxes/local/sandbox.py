@@ -18,7 +18,7 @@ from sandlot_server.sandboxes import commands
 from sandlot_server.sandboxes.contract import Command, Findings, Home, Process, Site, Survey
 from sandlot_server.sandboxes.local import git_config
 from sandlot_server.sandboxes.local.files import LocalFiles
-from sandlot_server.sandboxes.local.paths import remove_folder
+from sandlot_server.sandboxes.local.paths import Mapped, remove_folder
 from sandlot_server.sandboxes.local.process import LocalProcess
 from sandlot_server.sandboxes.local.survey import take_survey
 
@@ -40,8 +40,9 @@ class LocalSandbox(ABC):
     def __init__(self, site: Site, record: pb.Sandbox, hidden: Collection[Path] = ()) -> None:
         self.site = site
         self.record = record
-        self.workspace = record.workspace
-        self.files = LocalFiles(Path(record.workspace), hidden)
+        self.workspace = record.mount_path or record.workspace
+        self.paths = Mapped(record.workspace, self.workspace)
+        self.files = LocalFiles(Path(record.workspace), hidden, self.workspace)
         self._processes: set[Process] = set()
         self._stopped = False
         self._homes_with_identity: set[str] = set()
@@ -79,7 +80,7 @@ class LocalSandbox(ABC):
         return Home(str(folder), LocalFiles(folder))
 
     async def survey(self, survey: Survey) -> Findings:
-        return await anyio.to_thread.run_sync(take_survey, survey, self.workspace, abandon_on_cancel=True)
+        return await anyio.to_thread.run_sync(take_survey, survey, self.paths, abandon_on_cancel=True)
 
     async def spawn(self, command: Command) -> Process:
         await anyio.lowlevel.checkpoint_if_cancelled()
@@ -88,7 +89,7 @@ class LocalSandbox(ABC):
         home = await self.home(command.session_id)
         if home.path not in self._homes_with_identity:
             await anyio.to_thread.run_sync(
-                git_config.share_identity, self.site.environ, Path(self.workspace), Path(home.path)
+                git_config.share_identity, self.site.environ, Path(self.record.workspace), Path(home.path)
             )
             self._homes_with_identity.add(home.path)
         process = await self._start(command, str(Path(self.workspace, command.cwd)), home.path)

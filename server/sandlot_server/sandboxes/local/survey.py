@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from sandlot_server.sandboxes.contract import Findings, Survey
+from sandlot_server.sandboxes.local.paths import Mapped
 
 _MAX_SECONDS = 5
 _MAX_LINKS = 40
@@ -17,7 +18,7 @@ _MAX_FOUND = 500  # for one glob or one folder
 _PROCESS_PATH = re.compile(r"/proc/[^/]+/(?:task/[^/]+/)?(?:cwd|root|fd|map_files)(?:/|$)")
 
 
-def take_survey(survey: Survey, workspace: str) -> Findings:
+def take_survey(survey: Survey, workspace: Mapped) -> Findings:
     surveyor = _Surveyor(workspace)
     for pattern in survey.globs:
         surveyor.expand(pattern)
@@ -32,14 +33,16 @@ def take_survey(survey: Survey, workspace: str) -> Findings:
 
 
 class _Surveyor:
-    def __init__(self, workspace: str) -> None:
+    def __init__(self, workspace: Mapped) -> None:
         self.found = Findings()
         self._workspace = workspace
         self._deadline = time.monotonic() + _MAX_SECONDS
         self._shared: dict[int, list[str]] = {}  # by inode: the paths to files with several hard links
 
     def expand(self, pattern: str) -> None:
-        matches = list(islice(glob.iglob(pattern), _MAX_FOUND + 1))  # noqa: PTH207 - pathlib's shows dot files
+        outside, inside = self._workspace.outside, self._workspace.inside
+        found = glob.iglob(outside(pattern))  # noqa: PTH207 - pathlib's shows dot files
+        matches = [inside(path) for path in islice(found, _MAX_FOUND + 1)]
         if len(matches) > _MAX_FOUND:
             self.found.unsure.append(pattern)
         self.found.matches[pattern] = matches[:_MAX_FOUND]
@@ -50,11 +53,11 @@ class _Surveyor:
         if path in self.found.names:
             return
         names = self.found.names[path] = self._names_of(path)
-        if posixpath.isdir(names[-1]):
+        if self._is_folder(names):
             self.found.folders.append(path)
             return
         try:
-            status = os.lstat(names[-1])
+            status = os.lstat(self._workspace.outside(names[-1]))
         except (OSError, ValueError):
             self.found.missing.append(path)
             return
@@ -73,13 +76,12 @@ class _Surveyor:
                 continue
             entered.add(names[-1])
             for entry in self._entries(names[-1], folder):
-                below = entry.path[len(names[-1].rstrip("/")) :]
+                below = self._workspace.inside(entry.path)[len(names[-1].rstrip("/")) :]
                 path, is_link = top.rstrip("/") + below, entry.is_symlink()
-                if is_link and posixpath.isdir(entry.path):
-                    pending.append(path)
-                    continue
                 its_names = self._names_of(path) if is_link else [name.rstrip("/") + below for name in names]
-                if any(map(wanted.match, its_names)):
+                if is_link and self._is_folder(its_names):
+                    pending.append(path)
+                elif any(map(wanted.match, its_names)):
                     counts[is_link] += 1
                     if counts[is_link] <= _MAX_FOUND:
                         files.append(path)
@@ -90,14 +92,19 @@ class _Surveyor:
     def add_hard_links(self) -> None:
         """Those in the workspace. A file does not know its other names, so they must be searched for."""
         if self._shared:
-            for entry in self._entries(self._workspace, ""):
+            for entry in self._entries(self._workspace.seen_as, ""):
                 for path in self._shared.get(entry.inode(), ()):
-                    if entry.path not in (names := self.found.names[path]):
-                        names.insert(-1, entry.path)
+                    if (name := self._workspace.inside(entry.path)) not in (names := self.found.names[path]):
+                        names.insert(-1, name)
+
+    def _is_folder(self, names: list[str]) -> bool:
+        return posixpath.isdir(self._workspace.outside(names[-1]))
 
     def _entries(self, top: str, asked: str) -> Iterator[os.DirEntry[str]]:
         """All below `top` that is no folder. `asked` is marked as unsure if the time runs out."""
-        pending = [top]
+        pending = [self._workspace.outside(top)]
+        if self._workspace.seen_as != self._workspace.folder and top == "/":
+            pending.append(self._workspace.folder)
         while pending:
             if time.monotonic() > self._deadline:
                 self.found.unsure.append(asked)
@@ -125,7 +132,8 @@ class _Surveyor:
                     self.found.unsure.append(path)
                 break
             try:
-                target = os.readlink(step)  # noqa: PTH115 - pathlib would drop a trailing slash or a dot
+                # Not pathlib's, which would drop a trailing slash or a dot.
+                target = os.readlink(self._workspace.outside(step))  # noqa: PTH115
             except (OSError, ValueError):
                 here = step
                 continue

@@ -209,7 +209,7 @@ def main(folder: str, sandbox_id: str, workspace: str) -> None:
         for each in (Path(workspace), made):
             each.mkdir(parents=True, exist_ok=True)
     record = types.SimpleNamespace(
-        id=sandbox_id, external_id=sandbox_id, workspace=os.path.realpath(workspace)
+        id=sandbox_id, external_id=sandbox_id, workspace=os.path.realpath(workspace), mount_path=""
     )
     try:
         anyio.run(_serve, Site(root, root / "agents", os.environ, cast(Any, None)), record)

@@ -49,6 +49,7 @@ async def start_session(registry: Registry, session: pb.Session, *, as_child: bo
         note.sealed_masked = (await session_note(services.store, session.parent_session_id)).sealed_masked
     else:
         services.profiles.apply(session)
+        await services.environments.apply(session)
     secrets = dict(session.secrets)
     session.ClearField("secrets")
     await validation.check_session(services, session, secrets)
@@ -95,7 +96,9 @@ async def same_session(services: Services, session_id: str, fingerprint: bytes) 
 async def place(services: Services, session: pb.Session) -> None:
     """Gives a new session its sandbox and its workspace."""
     if not session.sandbox_id:
-        sandbox = await services.workspaces.create(session.sandbox, cwd=session.cwd, owner=session.id)
+        sandbox = await services.workspaces.create(
+            session.sandbox, cwd=session.cwd, owner=session.id, built=bool(session.environment)
+        )
     elif session.HasField("sandbox"):
         raise InvalidArgument("BAD_SETTING", "Give either `sandbox` or `sandbox_id`, not both.")
     else:
@@ -106,11 +109,11 @@ async def place(services: Services, session: pb.Session) -> None:
                 f"The sandbox ends with the session {sandbox.owner_session_id!r}. "
                 "To share one, use CreateSandbox.",
             )
-        if session.cwd not in ("", sandbox.workspace):
+        if session.cwd not in ("", sandbox.workspace, sandbox.mount_path):
             raise InvalidArgument(
                 "BAD_CWD", f"The sandbox's workspace is {sandbox.workspace}. Leave `cwd` out."
             )
-    session.sandbox_id, session.cwd = sandbox.id, sandbox.workspace
+    session.sandbox_id, session.cwd = sandbox.id, sandbox.mount_path or sandbox.workspace
     session.sandbox.CopyFrom(sandbox)
     # These change without an event; GetSandbox has them.
     for name in ("state", "create_time", "external_id", "memory_kills"):

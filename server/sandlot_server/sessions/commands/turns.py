@@ -82,6 +82,8 @@ async def steer_turn(driver: Driver, request: pb.SteerTurnRequest) -> pb.Item:
         if item.turn_id != request.turn_id or text != driver.log.masker.text(request.prompt):
             raise AlreadyExists("ITEM_EXISTS", f"There is already another item {item_id!r}. Use another id.")
         return item
+    if driver.state.awaits_checkout:
+        raise FailedPrecondition("WORKSPACE_NOT_READY", "The agent has not begun. Wait, or queue a turn.")
     await driver.prompt_logged()  # the turn's own prompt comes first in the transcript
     if driver.state.turn_id != request.turn_id:
         await get_turn(store, driver.id, request.turn_id)

@@ -37,7 +37,7 @@ class Checkpoints:
         return self._repository
 
     async def take_first(self) -> None:
-        if self._repository is None:
+        if self._repository is None and not self._live.state.awaits_checkout:
             await self.take()
 
     async def take(self) -> str:

@@ -11,6 +11,7 @@ from sandlot import v1 as pb
 from sandlot_server.errors import SandlotError
 from sandlot_server.sessions.driver.agent.process import AgentProcess
 from sandlot_server.sessions.driver.agent.snapshots import Snapshots
+from sandlot_server.sessions.driver.checkout import Checkout
 from sandlot_server.sessions.driver.checkpoints import Checkpoints
 from sandlot_server.sessions.driver.examiner import Examiner
 from sandlot_server.sessions.driver.live_session import LiveSession
@@ -39,7 +40,8 @@ class Driver(LiveSession):
         self._family = family
         self._examiner = Examiner(self)
         self._snapshots = Snapshots(self)
-        self._turn_jobs = TurnJobs(self, self.checkpoints, self._snapshots)
+        self._checkout = Checkout(self)
+        self._turn_jobs = TurnJobs(self, self._checkout, self.checkpoints, self._snapshots)
         self._process: AgentProcess | None = None  # the latest, which may have ended
         self._cut_turn = state.turn
         self._unstarted: deque[Callable[[], Awaitable[object]]] = deque()
@@ -74,14 +76,14 @@ class Driver(LiveSession):
     async def recovered(self) -> None:
         """Waits for a rewind that a restart cut off, and for a turn that it ended."""
         state, turn = self.state, self._cut_turn
-        await self._until(
+        await self.until(
             lambda: not (state.rewind or (turn and state.turn is turn and turn.phase is Phase.SAVING))
         )
         self._cut_turn = None
 
     async def suspend(self) -> None:
         self.submit(inputs.Suspend())
-        await self._until(lambda: self.state.is_dormant)
+        await self.until(lambda: self.state.is_dormant)
 
     def hold_queue_for_rewinds(self) -> None:
         async def release() -> None:
@@ -94,27 +96,23 @@ class Driver(LiveSession):
 
     async def agent_stopped(self) -> None:
         """Waits for one that has been told to stop."""
-        await self._until(lambda: not (self.state.agent and self.state.agent.stopping))
+        await self.until(lambda: not (self.state.agent and self.state.agent.stopping))
 
     async def prompt_logged(self) -> None:
-        await self._until(
+        await self.until(
             lambda: (
-                not (
-                    self.state.turn
-                    and self.state.turn.phase is Phase.PREPARING
-                    and not self.state.turn.rewind_point
-                )
+                not ((turn := self.state.turn) and turn.phase is Phase.PREPARING and not turn.rewind_point)
             )
         )
 
     async def turn_ended(self, turn_id: str) -> bool:
         """False if the session left memory first."""
-        await self._until(lambda: not self.state.has_turn(turn_id))
+        await self.until(lambda: not self.state.has_turn(turn_id))
         return not self.state.has_turn(turn_id)
 
     async def list_models(self) -> Sequence[pb.Model] | None:
         """None if the agent does not tell."""
-        await self._until(lambda: self.state.session.state != pb.Session.STARTING)
+        await self.until(lambda: self.state.session.state != pb.Session.STARTING)
         return await self._process.list_models() if self._process else None
 
     async def _wait(self) -> None:
@@ -155,7 +153,7 @@ class Driver(LiveSession):
                 self._slots.release(self)
                 self._start_job(self._release_sandbox)
             case effects.RunAgent():
-                self._process = AgentProcess(self, self._examiner, self._snapshots)
+                self._process = AgentProcess(self, self._checkout, self._examiner, self._snapshots)
                 self._start_job(self._process.run)
             case effects.StopAgent() | effects.SendPrompt() | effects.SendSteering() | effects.Interrupt():
                 assert process

@@ -86,7 +86,7 @@ class LiveSession(ABC):
         self.waiters[reply_id] = values.append
         try:
             self.submit(given)
-            await self._until(lambda: values)
+            await self.until(lambda: values)
         finally:
             if self.waiters.pop(reply_id, None):
                 self.submit(inputs.Withdrawn(reply_id))
@@ -110,7 +110,7 @@ class LiveSession(ABC):
             self.submit(change)
             self.log.masker = secrets.masker_for(self.services, self.state.session, self.state.note)
 
-    async def _until(self, condition: Callable[[], object]) -> None:
+    async def until(self, condition: Callable[[], object]) -> None:
         await self._stepped.until(lambda: self.closed or condition())
 
     def _tool_called(self, entry: OpenItem) -> None:

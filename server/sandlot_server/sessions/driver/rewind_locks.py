@@ -17,7 +17,7 @@ class Folder(NamedTuple):
 
     def is_shared_with(self, other: pb.Session) -> bool:
         """Also if one folder is inside the other."""
-        ours, theirs = PurePath(self.session.cwd), PurePath(other.cwd)
+        ours, theirs = PurePath(self.session.sandbox.workspace), PurePath(other.sandbox.workspace)
         overlap = self.is_local and (ours.is_relative_to(theirs) or theirs.is_relative_to(ours))
         return other.id != self.session.id and (self.session.sandbox_id == other.sandbox_id or overlap)
 

@@ -10,10 +10,11 @@ from sandlot_server.agents.contract import Feature
 from sandlot_server.agents.features import support
 from sandlot_server.config import Limits
 from sandlot_server.config.schema import CheckpointsConfig
+from sandlot_server.environments.manager import Environments
 from sandlot_server.errors import InvalidArgument
+from sandlot_server.masking.vault import Vault
 from sandlot_server.models.prices import Prices
 from sandlot_server.sessions.driver.rewind_locks import RewindLocks
-from sandlot_server.sessions.driver.vault import Vault
 from sandlot_server.sessions.log.observers import Outbox, Telemetry
 from sandlot_server.sessions.machine.transition import Abilities, Config
 from sandlot_server.settings.latency import Latencies
@@ -26,6 +27,7 @@ class Services(Offerings):
     """What all sessions of a server share."""
 
     store: Store
+    environments: Environments
     prices: Prices
     limits: Limits
     checkpoints: CheckpointsConfig

@@ -18,6 +18,7 @@ from sandlot_server.sessions.driver import attachments
 from sandlot_server.sessions.driver.agent.model_keys import without_keys
 from sandlot_server.sessions.driver.agent.process import AgentProcess
 from sandlot_server.sessions.driver.agent.snapshots import Snapshots
+from sandlot_server.sessions.driver.checkout import Checkout
 from sandlot_server.sessions.driver.checkpoints import Checkpoints
 from sandlot_server.sessions.driver.inheritance import reload_policies
 from sandlot_server.sessions.driver.live_session import LiveSession
@@ -33,8 +34,11 @@ _CHECK_OUTPUT_CHARS = 16_000
 
 
 class TurnJobs:
-    def __init__(self, live: LiveSession, checkpoints: Checkpoints, snapshots: Snapshots) -> None:
+    def __init__(
+        self, live: LiveSession, checkout: Checkout, checkpoints: Checkpoints, snapshots: Snapshots
+    ) -> None:
         self._live, self._state, self._services = live, live.state, live.services
+        self._checkout = checkout
         self._checkpoints = checkpoints
         self._snapshots = snapshots
         self._home: Home | None = None  # of the latest agent that was to get a prompt
@@ -92,19 +96,22 @@ class TurnJobs:
                 raise
             return inputs.Failed(error)
 
-    async def _prepare(self, turn: Turn) -> inputs.Prepared:
+    async def _prepare(self, turn: Turn) -> inputs.Prepared | inputs.Postponed:
         session, workspaces = self._state.session, self._services.workspaces
         even_empty = turn.resource.allow_empty_workspace and not turn.prompted
+        even_empty |= self._state.awaits_checkout
         self._live.items.last_message = self._live.items.last_message if turn.prompted else None
         await self._services.rewind_locks.wait(session)
         await self._services.store.check_room()
         if arrival := await workspaces.arrive(session.sandbox_id, even_empty=even_empty):
             is_local = (await workspaces.provider(session.sandbox.provider)).local_workspace
-            if_lost = folders.gone(session.cwd, "was left on another replica")
+            if_lost = folders.gone(session.sandbox.workspace, "was left on another replica")
             self._live.submit(inputs.Moved(*arrival, is_local, if_lost))
+        if not await self._checkout.ready(lambda: turn.stop or self._state.unloading):
+            return inputs.Postponed()
         found = await workspaces.find_workspace(session.sandbox_id)
-        if found == "gone" and not (even_empty and folders.is_made_by_server(session.cwd)):
-            raise folders.gone(session.cwd)
+        if found == "gone" and not (even_empty and folders.is_made_by_server(session.sandbox.workspace)):
+            raise folders.gone(session.sandbox.workspace)
         await reload_policies(self._live)
         prompt = await self._prompt_as_sent(turn.resource)
         return inputs.Prepared(prompt, [] if turn.resource.compact else self._routes(prompt), found)

@@ -271,6 +271,17 @@ class Moved(Input):
     if_lost: SandlotError
 
 
+class CheckedOut(Input):
+    """The workspace has been made from the environment. With no commit, that failed."""
+
+    base_commit: str = ""
+    git_url: str = ""
+
+
+class Postponed(Input):
+    """The turn no longer waits for its workspace, since it or its server is stopping."""
+
+
 class Prepared(Input):
     prompt: str
     routes: Sequence[Route] = ()

@@ -5,6 +5,8 @@ from msgspec import Struct, field
 
 SESSION_NOTE = "session"
 STATE_NOTE = "state"
+CHECKOUT_NOTE = "checkout"  # set once anything may have been put into the workspace from its environment
+PUSHES_NOTE = "pushes"
 MID_TURN_SNAPSHOT = "mid-turn snapshot"
 AGENT_SETTINGS = ("agent", "model", "endpoint", "effort")
 

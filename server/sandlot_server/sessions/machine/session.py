@@ -75,6 +75,13 @@ def inherit(t: Transition, command: inputs.Inherit) -> None:
         t.stop_turn(failure(pb.TurnError.LIMIT, f"The parent's policy changed. {command.unenforceable}"))
 
 
+def checked_out(t: Transition, result: inputs.CheckedOut) -> None:
+    if result.base_commit:
+        t.state.session.base_commit, t.state.session.git_url = result.base_commit, result.git_url
+        t.settings_changed = True
+        t.effects.append(effects.FirstCheckpoint())
+
+
 def checkpoint_status(t: Transition, status: inputs.CheckpointStatus) -> None:
     t.settings_changed = t.state.session.checkpoints_off != status.why_off
     t.state.session.checkpoints_off = status.why_off

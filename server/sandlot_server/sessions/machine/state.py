@@ -320,6 +320,10 @@ class State(Struct):
         return turn_id in (self.turn_id, *(turn.id for turn in self.queue))
 
     @property
+    def awaits_checkout(self) -> bool:
+        return bool(self.session.environment and not self.session.base_commit)
+
+    @property
     def is_busy(self) -> bool:
         return bool(self.turn or self.queue)
 

@@ -133,6 +133,7 @@ _PHASES: dict[Phase, Callable[[Transition, Turn], None]] = {
 _RESULTS: dict[type[inputs.Input], Callable[[Transition, Turn, Any], None]] = {
     inputs.Failed: preparing.failed,
     inputs.Moved: preparing.moved,
+    inputs.Postponed: preparing.postponed,
     inputs.Prepared: preparing.prepared,
     inputs.Repaired: preparing.repaired,
     inputs.Vetted: preparing.vetted,
@@ -166,6 +167,7 @@ _RULES: dict[type[inputs.Input], Callable[[Transition, Any], None]] = {
     inputs.Tick: _tick,
     inputs.SlotTaken: slot.taken,
     inputs.SlotReleased: slot.released,
+    inputs.CheckedOut: session.checked_out,
     inputs.CheckpointStatus: session.checkpoint_status,
     inputs.HomeCleared: memory.home_cleared,
     inputs.HomeRestored: memory.home_restored,

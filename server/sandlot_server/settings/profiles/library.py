@@ -56,6 +56,10 @@ class Profiles:
         dropped: list[str] = []
         if session.agent and base.agent and session.agent != base.agent:
             dropped += TIED_TO_AGENT
+        if session.sandbox_id or session.cwd or session.environment not in ("", base.environment):
+            dropped += ["environment", "ref"]
+        if session.environment:
+            dropped += ["cwd", "sandbox_id"]
         if session.sandbox_id:
             dropped += ["sandbox", "cwd"]
         if session.sandbox.provider:  # other settings alone must not take it out of a shared sandbox

@@ -48,11 +48,11 @@ class Guard:
         self._files = threading.Lock()  # sandboxes may share a repository
         self._begun = anyio.Event()
 
-    async def begin(self, sandbox_id: str, sandbox: Sandbox, holder: Hashable, notify: Notify) -> None:
-        watch = self._watches.setdefault(sandbox_id, _Watch(sandbox_id))
+    async def begin(self, record: pb.Sandbox, sandbox: Sandbox, holder: Hashable, notify: Notify) -> None:
+        watch = self._watches.setdefault(record.id, _Watch(record.id))
         async with watch.lock:
             if watch.baseline is None:
-                await anyio.to_thread.run_sync(self._take, watch, Path(sandbox.workspace))
+                await anyio.to_thread.run_sync(self._take, watch, Path(record.workspace))
             watch.sandbox, watch.holders[holder] = sandbox, notify
         self._begun.set()
         while watch.untold:

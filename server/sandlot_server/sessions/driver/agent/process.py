@@ -24,6 +24,7 @@ from sandlot_server.sessions.driver.agent.launching import Prepared, prepare
 from sandlot_server.sessions.driver.agent.login import Login
 from sandlot_server.sessions.driver.agent.output import AgentOutput
 from sandlot_server.sessions.driver.agent.snapshots import Snapshots
+from sandlot_server.sessions.driver.checkout import Checkout
 from sandlot_server.sessions.driver.examiner import Examiner
 from sandlot_server.sessions.driver.live_session import LiveSession
 from sandlot_server.sessions.machine import effects, inputs
@@ -37,11 +38,14 @@ logger = logging.getLogger(__name__)
 
 
 class AgentProcess:
-    def __init__(self, live: LiveSession, examiner: Examiner, snapshots: Snapshots) -> None:
+    def __init__(
+        self, live: LiveSession, checkout: Checkout, examiner: Examiner, snapshots: Snapshots
+    ) -> None:
         self.output = AgentOutput(live, self)
         self.stopping = False
         self.last_heard = anyio.current_time()
         self._live = live
+        self._checkout = checkout
         self._examiner = examiner
         self._snapshots = snapshots
         self._scope = anyio.CancelScope()
@@ -135,6 +139,7 @@ class AgentProcess:
     async def run(self) -> inputs.AgentExited:
         try:
             with self._scope:
+                await self._checkout.ready()
                 async with (
                     prepare(self._live, self._examiner, self._snapshots, self.output.calls) as prepared,
                     anyio.create_task_group() as tasks,

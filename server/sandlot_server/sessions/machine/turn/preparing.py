@@ -28,12 +28,19 @@ def failed(t: Transition, turn: Turn, result: inputs.Failed) -> None:
         turn.close(failure(kind, result.error.message))
 
 
+def postponed(t: Transition, turn: Turn, _: inputs.Postponed) -> None:
+    turn.busy = False
+    if turn.stop:
+        turn.close(turn.stop)
+
+
 def moved(t: Transition, turn: Turn, arrival: inputs.Moved) -> None:
     """Raises if the files are lost, and the turn does not allow for that."""
     session, note = t.state.session, t.state.note
     if (note.replica, note.workspace_remade_ns) == (arrival.replica, arrival.remade_ns):
         return
-    if note.workspace_remade_ns != arrival.remade_ns > session.create_time.ToNanoseconds():
+    is_remade = note.workspace_remade_ns != arrival.remade_ns > session.create_time.ToNanoseconds()
+    if is_remade and not t.state.awaits_checkout:
         if not turn.resource.allow_empty_workspace:  # another session in the same sandbox has given them up
             raise arrival.if_lost
         _announce_loss(t, arrival.workspace)
@@ -43,8 +50,9 @@ def moved(t: Transition, turn: Turn, arrival: inputs.Moved) -> None:
             note.stale_home = True
         elif arrival.is_local:
             note.conversation.resume_token = ""
-    if session.cwd != arrival.workspace:
-        session.cwd = session.sandbox.workspace = arrival.workspace
+    if session.sandbox.workspace != arrival.workspace:
+        session.sandbox.workspace = arrival.workspace
+        session.cwd = session.sandbox.mount_path or arrival.workspace
         t.settings_changed = True
     note.replica, note.workspace_remade_ns = arrival.replica, arrival.remade_ns
     t.save_note()
