@@ -43,7 +43,7 @@ static_resources:
                           allow_origin_string_match: [{safe_regex: {regex: ".*"}}]
                           allow_methods: GET, POST, PUT, PATCH, DELETE
                           allow_headers: >-
-                            authorization, content-type, last-event-id, grpc-timeout, x-grpc-web,
+                            authorization, content-type, last-event-id, sandlot-project, grpc-timeout, x-grpc-web,
                             x-user-agent, traceparent, tracestate
                           expose_headers: grpc-status, grpc-message, grpc-status-details-bin
                           max_age: "600"
@@ -90,10 +90,7 @@ static_resources:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.grpc_json_transcoder.v3.GrpcJsonTranscoder
                       proto_descriptor: sandlot.binpb
                       # `make generate` writes the next line.
-                      services:
-                        - sandlot.v1.AgentService
-                        - sandlot.v1.EnvironmentService
-                        - sandlot.v1.SandboxService
+                      services: [sandlot.v1.AgentService, sandlot.v1.EnvironmentService, sandlot.v1.ProjectService, sandlot.v1.SandboxService]
                       max_response_body_size: 67108864  # 4 MiB of protobuf can be many times that as JSON
                       convert_grpc_status: true
                       query_param_unescape_plus: true

@@ -21,6 +21,7 @@ import (
 type Client struct {
 	pb.AgentServiceClient
 	pb.EnvironmentServiceClient
+	pb.ProjectServiceClient
 	pb.SandboxServiceClient
 
 	// RetryFor is how long Watch goes on trying after it has lost the server.
@@ -43,6 +44,7 @@ func Dial(address, token string, options ...grpc.DialOption) (*Client, error) {
 	return &Client{
 		AgentServiceClient:       pb.NewAgentServiceClient(conn),
 		EnvironmentServiceClient: pb.NewEnvironmentServiceClient(conn),
+		ProjectServiceClient:     pb.NewProjectServiceClient(conn),
 		SandboxServiceClient:     pb.NewSandboxServiceClient(conn),
 		RetryFor:                 time.Minute,
 		conn:                     conn,

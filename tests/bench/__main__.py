@@ -14,6 +14,7 @@ from tests.bench.heavy import heavy
 from tests.bench.history import history
 from tests.bench.parked import parked
 from tests.bench.postgres import postgres
+from tests.bench.projects import projects
 from tests.bench.relay import relay
 from tests.bench.start_up import start_up
 
@@ -21,7 +22,19 @@ ROWS = {
     row.__name__: row
     for row in (
         *(throughput.burst, throughput.fan_out, throughput.many_sessions, throughput.latency),
-        *(first_answer, relay, start_up, history, parked, checkpoint, fork, environment, postgres, heavy),
+        *(
+            first_answer,
+            relay,
+            start_up,
+            history,
+            parked,
+            checkpoint,
+            fork,
+            environment,
+            projects,
+            postgres,
+            heavy,
+        ),
     )
 }
 

@@ -155,12 +155,26 @@ def test_a_receiver_that_times_out_is_tried_again_and_in_the_end_given_up(start_
     assert receiver.url not in server.log
 
 
+def test_a_webhook_can_be_limited_to_projects(start_server, receiver):
+    config = hook("all", receiver.url) + hook("one", receiver.url, 'projects = ["one"]') + "[projects.one]\n"
+    server = start_server(config, env=ENV)
+    server.session(id="T-1").ask("SAY default")
+    server.as_key("one").session(id="T-1").ask("SAY one")
+    until(lambda: len(received(receiver)) == 2 and received(receiver, "one"))
+    [data] = [each["data"] for each in received(receiver, "one")]
+    assert (data["project"], data["sessionId"], data["event"]["turnEnded"]["outputText"]) == (
+        "one",
+        "T-1",
+        "one",
+    )
+
+
 @pytest.mark.anyio
 async def test_an_event_that_was_never_committed_is_not_announced(tmp_path):
     def event(sequence, seconds, **payload):
         return pb.Event(session_id="s", sequence=sequence, time={"seconds": seconds}, **payload)
 
-    cursor = Cursor.at(event(2, 2, turn_ended={"id": "t"}))
+    cursor = Cursor.at("s", event(2, 2, turn_ended={"id": "t"}))
     async with open_sqlite(tmp_path / "db", survive_power_loss=False) as store:
         await store.append("s", Batch([event(1, 1, session_updated={"id": "s"})]))
         with pytest.raises(NotCommitted) as early:
@@ -169,7 +183,7 @@ async def test_an_event_that_was_never_committed_is_not_announced(tmp_path):
         with pytest.raises(NotCommitted) as late:
             await cursor.body(store)
         assert (early.value.lost, late.value.lost) == (False, True)
-        assert json.loads(await Cursor.at(other).body(store))["data"]["event"]["sequence"] == "2"
+        assert json.loads(await Cursor.at("s", other).body(store))["data"]["event"]["sequence"] == "2"
 
 
 @pytest.mark.parametrize("env", [{}, {"HOOK_SECRET": "whsec_c2hvcnQ="}])

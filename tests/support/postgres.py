@@ -90,13 +90,13 @@ class Postgres:
         return self._url(name)
 
     def sql(self, statement, url=None):
-        done = self._run("psql", "-XAt", "-c", statement, url or self.url)
+        done = self._run("psql", "-XAt", "-v", "ON_ERROR_STOP=1", url or self.url, stdin=statement)
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
 
     def _url(self, database):
         return f"postgresql://sandlot:{PASSWORD}@127.0.0.1:{self.port}/{database}"
 
-    def _run(self, program, *arguments):
+    def _run(self, program, *arguments, stdin=""):
         command = [self._programs / program, *arguments]
-        return subprocess.run(command, capture_output=True, text=True, **self.options)
+        return subprocess.run(command, input=stdin, capture_output=True, text=True, **self.options)

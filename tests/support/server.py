@@ -1,5 +1,6 @@
 """A real server process, with an environment built from nothing."""
 
+import copy
 import functools
 import json
 import os
@@ -16,7 +17,12 @@ import grpc
 
 from sandlot import _locations
 from sandlot import v1 as pb
-from sandlot.v1 import agent_service_pb2_grpc, environment_service_pb2_grpc, sandbox_service_pb2_grpc
+from sandlot.v1 import (
+    agent_service_pb2_grpc,
+    environment_service_pb2_grpc,
+    project_service_pb2_grpc,
+    sandbox_service_pb2_grpc,
+)
 from sandlot_server.sandboxes.landlock import kernel
 from tests.support import transcript
 from tests.support.driver import WAIT_SECONDS, Driver
@@ -98,13 +104,15 @@ def scripted_model():
 class Stubs:
     """The calls of every service, with the token."""
 
-    def __init__(self, channel, token):
+    def __init__(self, channel, token, project=""):
         self._stubs = [
             agent_service_pb2_grpc.AgentServiceStub(channel),
             environment_service_pb2_grpc.EnvironmentServiceStub(channel),
+            project_service_pb2_grpc.ProjectServiceStub(channel),
             sandbox_service_pb2_grpc.SandboxServiceStub(channel),
         ]
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self._metadata += (("sandlot-project", project),) if project else ()
 
     def __getattr__(self, name):
         method = next(getattr(stub, name) for stub in self._stubs if hasattr(stub, name))
@@ -147,8 +155,11 @@ class Server:
     def log(self):
         return (self.folder / "log").read_text()
 
+    def config_text(self):
+        return with_the_checkout_readable(self.config) + FAKE_AGENTS
+
     def start(self):
-        (self.folder / "config.toml").write_text(with_the_checkout_readable(self.config) + FAKE_AGENTS)
+        (self.folder / "config.toml").write_text(self.config_text())
         ready = self.data_dir / _locations.READY_FILE
         ready.unlink(missing_ok=True)
         with (self.folder / "log").open("a") as log:
@@ -179,9 +190,21 @@ class Server:
         assert done.returncode == 1 and len(done.stderr.splitlines()) == 1, done.stderr
         return done.stderr
 
-    def connect(self, token):
+    def connect(self, token, project=""):
         self._channels.append(grpc.insecure_channel(self.address, [("grpc.use_local_subchannel_pool", 1)]))
-        return Stubs(self._channels[-1], token)
+        return Stubs(self._channels[-1], token, project)
+
+    def as_key(self, project, role="DEVELOPER", **fields):
+        """This server, as a new key of that project sees it."""
+        key = self.stub.CreateKey(pb.CreateKeyRequest(key=pb.Key(project=project, role=role, **fields)))
+        self.secrets.append(key.secret)
+        return self.seen_with(key.secret, key=key)
+
+    def seen_with(self, token, project="", key=None):
+        view = copy.copy(self)
+        view.token, view.key, view.stub = token, key, self.connect(token, project)
+        view.http_stub = self.http_url and HttpStub(self.http_url, token)
+        return view
 
     def stop(self, number=signal.SIGTERM):
         """Returns its exit code."""
@@ -216,6 +239,10 @@ class Server:
 
     def check_and_clear(self):
         """Runs the transcript checker on every session, and deletes it."""
+        for project in self.stub.ListProjects(pb.ListProjectsRequest(page_size=1000)).projects:
+            (self if project.id == "default" else self.seen_with(self.token, project.id))._check_and_clear()
+
+    def _check_and_clear(self):
         while sessions := self.stub.ListSessions(pb.ListSessionsRequest()).sessions:
             for session in (self.driver(each.id) for each in sessions):
                 try:

@@ -102,7 +102,7 @@ type AgentServiceClient interface {
 	ListToolRequests(ctx context.Context, in *ListToolRequestsRequest, opts ...grpc.CallOption) (*ListToolRequestsResponse, error)
 	// Gives a tool's result to the agent. The first answer wins, as for a permission request.
 	AnswerToolRequest(ctx context.Context, in *AnswerToolRequestRequest, opts ...grpc.CallOption) (*ToolRequest, error)
-	// Makes a token with fewer rights. Only the main token may call it.
+	// Makes a token with fewer rights than its caller. A token cannot make another.
 	CreateToken(ctx context.Context, in *CreateTokenRequest, opts ...grpc.CallOption) (*Token, error)
 }
 
@@ -724,7 +724,7 @@ type AgentServiceServer interface {
 	ListToolRequests(context.Context, *ListToolRequestsRequest) (*ListToolRequestsResponse, error)
 	// Gives a tool's result to the agent. The first answer wins, as for a permission request.
 	AnswerToolRequest(context.Context, *AnswerToolRequestRequest) (*ToolRequest, error)
-	// Makes a token with fewer rights. Only the main token may call it.
+	// Makes a token with fewer rights than its caller. A token cannot make another.
 	CreateToken(context.Context, *CreateTokenRequest) (*Token, error)
 	mustEmbedUnimplementedAgentServiceServer()
 }

@@ -195,7 +195,7 @@ type Sandbox struct {
 	sizeCache     protoimpl.SizeCache
 	unknownFields protoimpl.UnknownFields
 
-	// Unique on the server: up to 128 letters, digits, `-` and `_`. Made up if unset.
+	// Unique in its project: up to 128 letters, digits, `-` and `_`. Made up if unset.
 	Id string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	// What provides it; the server's default if unset. `host` isolates nothing.
 	Provider string `protobuf:"bytes,2,opt,name=provider,proto3" json:"provider,omitempty"`

@@ -23,8 +23,9 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// A bearer token with fewer rights than the server's main one, to hand to a browser or another service.
-// The server does not store it. It works until it expires, its session is deleted or the main token changes.
+// A bearer token with fewer rights than its maker, to hand to a browser or another service.
+// The server does not store it. It works until it expires, its session or the key that made it is
+// deleted, or the main token changes.
 type Token struct {
 	state         protoimpl.MessageState
 	sizeCache     protoimpl.SizeCache

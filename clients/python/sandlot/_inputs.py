@@ -63,6 +63,18 @@ class EnvironmentSettings(TypedDict, total=False):
     env: Mapping[str, str]
 
 
+class ProjectLimits(TypedDict, total=False):
+    endpoints: Sequence[str]
+    providers: Sequence[str]
+    networks: Sequence[pb.Sandbox.Network.ValueType | str]
+    profiles: Sequence[str]
+    git: Sequence[str]
+    workspace_roots: Sequence[str]
+    permission_policy: pb.PermissionPolicy | Fields | None
+    monthly_budget: pb.Budget | Fields | None
+    max_live_agents: int
+
+
 def new_id() -> str:
     return uuid.uuid4().hex[:20]
 

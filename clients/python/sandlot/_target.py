@@ -28,9 +28,12 @@ class Target:
     address: str
     token: str = field(repr=False)
     tls: Tls | None = None
+    project: str = ""
 
     @classmethod
-    def find(cls, address: str | None, token: str | None, tls: Tls | None) -> "Target":
+    def find(
+        cls, address: str | None, token: str | None, tls: Tls | None, project: str | None = None
+    ) -> "Target":
         address = (address or os.environ.get("SANDLOT_ADDRESS") or "").strip()
         address = address or local_address(_locations.data_dir()) or _locations.DEFAULT_ADDRESS
         tls = tls or _tls_from_environment()
@@ -53,7 +56,10 @@ class Target:
         token = token.strip()
         if not (token.isascii() and token.isprintable()):
             raise Unauthenticated("BAD_TOKEN", "The token is not one line of ASCII. Check how it was copied.")
-        return cls(address, token, tls)
+        project = (os.environ.get("SANDLOT_PROJECT", "") if project is None else project).strip()
+        if not (project.isascii() and project.isprintable()):
+            raise InvalidArgument("BAD_ID", f"{project!r} is not a project's id. Check how it was copied.")
+        return cls(address, token, tls, project)
 
     @property
     def is_local(self) -> bool:

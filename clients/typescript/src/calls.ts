@@ -22,6 +22,8 @@ export const SILENCE_MS = 45_000; // three of the server's heartbeats
 export interface ConnectOptions {
   address?: string;
   token?: string;
+  /** For the main token: the project that its calls are about. A key has its own. */
+  project?: string;
   /** How long a call is retried while the server is out of reach: 30 seconds, or an hour during a watch. */
   retryForMs?: number;
   /** A watch that hears nothing for this long, not even a heartbeat, connects anew: 45 seconds unless set. */
@@ -43,19 +45,27 @@ export interface Watching extends Abortable {
 type Unary<Request, Reply> = (request: Request, options: CallOptions) => Promise<Reply>;
 type Streaming<Request, Reply> = (request: Request, options: CallOptions) => AsyncIterable<Reply>;
 
-export function interceptors({ token = "", interceptors = [] }: ConnectOptions): Interceptor[] {
+export function interceptors({ token = "", project, interceptors = [] }: ConnectOptions): Interceptor[] {
   const bearer = token.trim();
   if (!/^[ -~]*$/.test(bearer)) {
     throw new Unauthenticated("BAD_TOKEN", "The token is not one line of ASCII. Check how it was copied.");
   }
   const authorize: Interceptor = (next) => (request) => {
     if (bearer) request.header.set("authorization", `Bearer ${bearer}`);
+    if (project) request.header.set("sandlot-project", project);
     return next(request);
   };
   return [...interceptors, authorize];
 }
 
-export const CONNECT_OPTIONS = ["address", "token", "retryForMs", "silenceMs", "interceptors"] as const;
+export const CONNECT_OPTIONS = [
+  "address",
+  "token",
+  "project",
+  "retryForMs",
+  "silenceMs",
+  "interceptors",
+] as const;
 
 /** Checks each request as it was written. An interceptor would see it only once unknown keys are dropped. */
 function checking(transport: Transport): Transport {
@@ -82,6 +92,7 @@ export class Calls {
   /** The generated stubs, with the token. */
   readonly agents: Stub<typeof pb.AgentService>;
   readonly environments: Stub<typeof pb.EnvironmentService>;
+  readonly projects: Stub<typeof pb.ProjectService>;
   readonly sandboxes: Stub<typeof pb.SandboxService>;
   readonly #retryForMs: number | undefined;
   readonly #address: string;
@@ -94,6 +105,7 @@ export class Calls {
   constructor(transport: Transport, address: string, options: ConnectOptions, disconnect?: () => void) {
     this.agents = createClient(pb.AgentService, checking(transport));
     this.environments = createClient(pb.EnvironmentService, checking(transport));
+    this.projects = createClient(pb.ProjectService, checking(transport));
     this.sandboxes = createClient(pb.SandboxService, checking(transport));
     this.#address = address;
     this.#retryForMs = options.retryForMs;

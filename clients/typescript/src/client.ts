@@ -1,6 +1,6 @@
 /** A connection to a server, and the calls that concern no single session. */
 
-import type { Abortable, Calls } from "./calls.js";
+import type { Abortable, Calls, Watching } from "./calls.js";
 import * as pb from "./gen/index.js";
 import { checkOptions, type Fields, fieldPaths, newId } from "./inputs.js";
 import { Session, type Settings, sessionFields } from "./session.js";
@@ -122,6 +122,34 @@ export class Client {
 
   async cancelBuild(id: string, options?: Abortable): Promise<void> {
     await this.calls.unary(this.calls.environments.cancelBuild, { id }, options);
+  }
+
+  /** All that waits for an answer, oldest first. */
+  inbox(options?: Abortable): AsyncGenerator<pb.InboxEntry> {
+    return this.calls.list(this.calls.projects.listInbox, {}, (page) => page.entries, options);
+  }
+
+  /** Every session's turns and requests, whatever happens to the connection. Store each batch's cursor. */
+  async *feed(options: Watching & { cursor?: bigint; fromNow?: boolean } = {}): AsyncGenerator<pb.FeedBatch> {
+    checkOptions(options, "cursor", "fromNow", "onConnection", "signal");
+    const request = { cursor: options.cursor, fromNow: options.fromNow };
+    const watching = { ...options, heartbeats: true };
+    for await (const batch of this.calls.resuming(this.calls.projects.watchFeed, request, watching)) {
+      yield batch;
+      Object.assign(request, { cursor: batch.cursor, fromNow: false });
+    }
+  }
+
+  /** What was spent, with the rows of every page. */
+  async usage(fields: Fields<typeof pb.GetUsageRequestSchema> = {}, options?: Abortable) {
+    const report = await this.calls.unary(this.calls.projects.getUsage, fields, options);
+    while (report.nextPageToken) {
+      const request = { ...fields, pageToken: report.nextPageToken };
+      const page = await this.calls.unary(this.calls.projects.getUsage, request, options);
+      report.rows.push(...page.rows);
+      report.nextPageToken = page.nextPageToken;
+    }
+    return report;
   }
 
   /** A token with fewer rights, to hand to a browser or another service. */

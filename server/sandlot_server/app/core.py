@@ -26,6 +26,7 @@ async def open_core(services: Services, retention: Retention) -> AsyncIterator[C
         )
         try:
             await _destroy_ownerless_sandboxes(services)
+            tasks.start_soon(core.registry.slots.share_with_replicas)
             await core.registry.recover_all()
             tasks.start_soon(enforce_forever, core.registry, retention)
             tasks.start_soon(core.registry.wake_forever)

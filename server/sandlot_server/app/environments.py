@@ -15,12 +15,14 @@ from sandlot_server.environments.manager import Environments
 from sandlot_server.environments.mirrors import Mirrors
 from sandlot_server.environments.remotes import Remotes
 from sandlot_server.masking.vault import Vault
+from sandlot_server.projects.directory import Directory
 
 
 @asynccontextmanager
 async def open_environments(
     configured: Mapping[str, pb.Environment],
     remotes: Remotes,
+    directory: Directory,
     storage: Storage,
     vault: Vault,
     known_secrets: Sequence[str],
@@ -29,7 +31,8 @@ async def open_environments(
     store, site = storage.store, storage.workspaces.site
     async with anyio.create_task_group() as tasks:
         environments = Environments(
-            Library(store, vault, remotes, configured),
+            Library(store, vault, remotes, directory, configured),
+            directory,
             Mirrors(site.data_dir / "mirrors", remotes, site.environ),
             Builds(store, tasks),
             Cache(site.data_dir / "builds", scratch),

@@ -6,9 +6,10 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ import anyio
 from msgspec.structs import replace
 
 from sandlot import _locations
+from sandlot import v1 as pb
 from sandlot_server.agents.catalog import Catalog
 from sandlot_server.app import data_folder, storage
 from sandlot_server.app.core import open_core
@@ -35,15 +37,21 @@ from sandlot_server.masking.vault import Vault
 from sandlot_server.models.endpoints import Endpoints
 from sandlot_server.models.prices import Prices
 from sandlot_server.observability.startup import observed
+from sandlot_server.projects.directory import Directory
+from sandlot_server.rpc.access import MAIN
+from sandlot_server.rpc.auth import Authenticator
 from sandlot_server.rpc.core import Core
 from sandlot_server.rpc.server import run_grpc
 from sandlot_server.sandboxes.contract import OwnFiles
 from sandlot_server.sessions.driver.services import Services
+from sandlot_server.settings import projects
 from sandlot_server.settings.profile_checks import check_profiles
 from sandlot_server.settings.profiles.library import Profiles
 
 if TYPE_CHECKING:
     from sandlot_server.app.replica import Replica
+
+Issue = Callable[[pb.Token], Awaitable[pb.Token]]
 
 _CANCEL_SECONDS = 10
 _SWITCH_SECONDS = 0.0005  # the event loop waits this long for a busy thread, after each of its system calls
@@ -69,8 +77,8 @@ class Options:
     own_repository: str
 
 
-async def run_server(options: Options, greet: Callable[[str | None, str | None], None]) -> None:
-    """`greet` gets the HTTP address and the main token, once it is serving."""
+async def run_server(options: Options, greet: Callable[[str | None, Issue | None], Awaitable[None]]) -> None:
+    """`greet` gets the HTTP address and a way to make a token, once it is serving."""
     _check_replica_options(options)
     _raise_file_limit()
     async with AsyncExitStack() as stack:
@@ -82,6 +90,7 @@ async def run_server(options: Options, greet: Callable[[str | None, str | None],
         )
         services = await _open_services(stack, options, token)
         check_profiles(services)
+        auth = _authenticator(services, options, token)
         services = await observed(stack, services, options.config, options.config_file)
         core = await stack.enter_async_context(open_core(services, options.config.retention))
         replica = await _as_replica(stack, core, options.config) if storage.is_shared(options.store) else None
@@ -92,7 +101,7 @@ async def run_server(options: Options, greet: Callable[[str | None, str | None],
         if options.http:
             private_socket = front.enter_context(run_folder()) / "grpc.sock"
         address = await stack.enter_async_context(
-            run_grpc(core, options.config, token, options.listen, private_socket, replica, options.advertise)
+            run_grpc(core, options.config, auth, options.listen, private_socket, replica, options.advertise)
         )
         http_url = None
         if options.http and private_socket:
@@ -112,7 +121,7 @@ async def run_server(options: Options, greet: Callable[[str | None, str | None],
         data_folder.announce(options.data_dir, str(address), http_url)
         token_source = "none" if token is None else "as given" if options.token else f"in {token_file}"
         logger.info("serving", extra={"grpc": str(address), "http": http_url or "off", "token": token_source})
-        greet(http_url, token)
+        await greet(http_url, partial(auth.issue, MAIN) if token else None)
         has_successor = False
         async with anyio.create_task_group() as waiting:
             if options.exit_with_stdin:
@@ -168,10 +177,15 @@ async def _open_services(stack: AsyncExitStack, options: Options, token: str | N
         stack, options.store, config, folder, environ, f"{token}\0{secrets_key}", _own_files(options)
     )
     vault, scratch = Vault(secrets_key), data_folder.fresh_scratch(folder)
-    return Services(
+    teams = projects.read_tables(config.projects, options.config_file)
+    directory = Directory(store, teams, is_shared=storage.is_shared(options.store))
+    await directory.refresh()
+    await stack.enter_async_context(in_background(directory.keep_current))
+    services = Services(
         store=store,
+        directory=directory,
         environments=await stack.enter_async_context(
-            open_environments(configured, git, stored, vault, known_secrets, scratch)
+            open_environments(configured, git, directory, stored, vault, known_secrets, scratch)
         ),
         catalog=catalog,
         endpoints=endpoints,
@@ -186,6 +200,21 @@ async def _open_services(stack: AsyncExitStack, options: Options, token: str | N
         login_home=Path("~").expanduser(),
         scratch=scratch,
     )
+    projects.check_tables(services, teams, config.git, options.config_file)
+    return services
+
+
+def _authenticator(services: Services, options: Options, token: str | None) -> Authenticator:
+    issuers = None
+    if options.config.jwt:
+        from sandlot_server.rpc.issuers import Issuers
+
+        if token is None:
+            raise InvalidArgument(
+                "BAD_FLAG", "With --no-token, no JWT would be checked. Drop that, or [jwt]."
+            )
+        issuers = Issuers(options.config.jwt, options.config_file, services.environ)
+    return Authenticator(token, services.store, services.directory, issuers)
 
 
 def _own_files(options: Options) -> OwnFiles:

@@ -7,6 +7,7 @@ import anyio
 
 from sandlot import v1 as pb
 from sandlot_server.errors import SandlotError
+from sandlot_server.scoping import bare, bare_session, project_of, scoped
 from sandlot_server.sessions.commands.lifecycle import place
 from sandlot_server.sessions.driver.services import Services
 from sandlot_server.sessions.log.ids import new_id
@@ -20,7 +21,7 @@ _BATCH_BYTES = 1 << 20
 
 class Draft:
     def __init__(self, services: Services, session: pb.Session) -> None:
-        self.id = DRAFT_PREFIX + new_id("draft")
+        self.id = DRAFT_PREFIX + scoped(project_of(session.id), new_id("draft"))
         self.sequence = 0
         self._store = services.store
         self._session = session
@@ -30,12 +31,13 @@ class Draft:
     async def add_event(self, event: pb.Event) -> None:
         """Takes an event over, under the new session's id and the next sequence."""
         self.sequence += 1
-        event.session_id, event.sequence = self._session.id, self.sequence
+        event.session_id, event.sequence = bare(self._session.id), self.sequence
         payload = payload_of(event)
         if isinstance(payload, pb.Session):
-            payload.id, payload.last_sequence = self._session.id, self.sequence
+            payload.id, payload.last_sequence = event.session_id, self.sequence
+            bare_session(payload)
         elif isinstance(payload, pb.Turn):
-            payload.session_id = self._session.id
+            payload.session_id = event.session_id
         self._batch.events.append(event)
         await self._grew(event.ByteSize() + 200)
 

@@ -1,5 +1,6 @@
 """Writes a session as an archive."""
 
+import copy
 import io
 import tempfile
 import zipfile
@@ -15,6 +16,7 @@ from sandlot import v1 as pb
 from sandlot_server.archives import carrying
 from sandlot_server.archives.format import VERSION, WORKSPACE, Manifest
 from sandlot_server.errors import FailedPrecondition
+from sandlot_server.scoping import bare_session
 from sandlot_server.sessions.driver.secrets import masker_for
 from sandlot_server.sessions.driver.services import Services
 from sandlot_server.sessions.machine import notes
@@ -52,7 +54,11 @@ async def export_session(services: Services, request: pb.ExportSessionRequest) -
     if not all(ended and sequence <= session.last_sequence for _, sequence, ended in turns):
         raise FailedPrecondition("SESSION_BUSY", "A turn is running. Wait for it to end, or cancel it.")
     manifest = Manifest(
-        VERSION, session.SerializeToString(), note.conversation, note.latest_snapshot, note.ahead_of_snapshot
+        VERSION,
+        bare_session(copy.copy(session)).SerializeToString(),
+        note.conversation,
+        note.latest_snapshot,
+        note.ahead_of_snapshot,
     )
 
     async def events() -> AsyncIterator[bytes]:

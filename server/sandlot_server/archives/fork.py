@@ -6,22 +6,23 @@ from sandlot_server.agents.features import require
 from sandlot_server.archives import workspace
 from sandlot_server.archives.draft import Draft, build, sandbox_like
 from sandlot_server.errors import FailedPrecondition, SandlotError
+from sandlot_server.scoping import bare, project_of
 from sandlot_server.sessions.commands.lifecycle import same_session
 from sandlot_server.sessions.driver.inheritance import with_inherited_policies
 from sandlot_server.sessions.driver.registry import Registry
 from sandlot_server.sessions.driver.services import Services
-from sandlot_server.sessions.log.ids import chosen_id
+from sandlot_server.sessions.log.ids import chosen_scoped_id
 from sandlot_server.sessions.machine import notes
 from sandlot_server.sessions.machine.memory import handover_notice
 from sandlot_server.sessions.reading.content import content_ids, load_note, read_whole, scan, session_note
 from sandlot_server.sessions.reading.queries import not_found
 from sandlot_server.settings import choices
-from sandlot_server.settings.validation import validate_session
+from sandlot_server.settings.validation import apply_project, validate_session
 from sandlot_server.store.contract import Kind, Resource, Store
 
 
 async def fork_session(registry: Registry, request: pb.ForkSessionRequest) -> pb.Session:
-    request.id = chosen_id(request.id, "ses")
+    request.id = chosen_scoped_id(project_of(request.session_id), request.id, "ses")
     await registry.exclusively(request.id, lambda: _fork(registry.services, request))
     await registry.recover(request.id)  # work that had outlived its turn does not go on in the fork
     return await registry.services.store.get_session(request.id)
@@ -48,7 +49,8 @@ async def _fork(services: Services, request: pb.ForkSessionRequest) -> None:
     session.CopyFrom(current)
     for name in ("cwd", "sandbox", "sandbox_id", "parent_session_id", "left_out"):
         session.ClearField(name)
-    session.id, session.forked_from = request.id, source_id
+    session.id, session.forked_from = request.id, bare(source_id)
+    apply_project(services, session)
     is_local = (await services.workspaces.provider(current.sandbox.provider)).local_workspace
     if current.sandbox.owner_session_id or request.copy_workspace:
         session.sandbox.CopyFrom(sandbox_like(current))

@@ -22,7 +22,7 @@ from sandlot_server.sessions.commands.lifecycle import same_session
 from sandlot_server.sessions.driver.agent.launching import require_runnable
 from sandlot_server.sessions.driver.registry import Registry
 from sandlot_server.sessions.driver.services import Services
-from sandlot_server.sessions.log.ids import chosen_id
+from sandlot_server.sessions.log.ids import chosen_scoped_id
 from sandlot_server.sessions.log.truncation import content_id
 from sandlot_server.sessions.machine import notes
 from sandlot_server.sessions.reading.content import content_ids
@@ -47,7 +47,9 @@ _DAMAGE = (
 )
 
 
-async def import_session(registry: Registry, pieces: AsyncIterator[pb.ImportSessionRequest]) -> pb.Session:
+async def import_session(
+    registry: Registry, project: str, pieces: AsyncIterator[pb.ImportSessionRequest]
+) -> pb.Session:
     services, request = registry.services, None
     await services.store.check_room()
     with tempfile.TemporaryFile(dir=services.scratch) as file:
@@ -62,7 +64,7 @@ async def import_session(registry: Registry, pieces: AsyncIterator[pb.ImportSess
         try:
             archive = await anyio.to_thread.run_sync(zipfile.ZipFile, file)
             manifest, session = await anyio.to_thread.run_sync(_read_manifest, services, archive)
-            session.id = chosen_id(request.id or session.id, "ses")
+            session.id = chosen_scoped_id(project, request.id or session.id, "ses")
             await registry.exclusively(
                 session.id, lambda: _import(services, request, archive, manifest, session)
             )
@@ -108,7 +110,7 @@ async def _import(
     if await same_session(services, session.id, note.fingerprint):
         return
     secrets = dict(request.secrets)
-    for name in ("secrets", "parent_session_id", "left_out"):
+    for name in ("secrets", "parent_session_id", "left_out", "project_policy"):
         session.ClearField(name)
     left_out = ["environment"] if session.environment else []  # a push needs checkpoints, which stay behind
     session.environment = session.ref = session.base_commit = session.git_url = ""

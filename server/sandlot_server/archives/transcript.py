@@ -9,6 +9,7 @@ from google.protobuf.json_format import MessageToDict
 
 from sandlot import v1 as pb
 from sandlot_server.masking.fields import texts
+from sandlot_server.scoping import bare
 from sandlot_server.sessions.reading.content import scan, whole_text
 from sandlot_server.sessions.reading.queries import items
 from sandlot_server.store.contract import Kind, Store
@@ -24,7 +25,7 @@ async def as_json_lines(store: Store, session_id: str) -> AsyncIterator[bytes]:
 
 async def as_markdown(store: Store, session_id: str) -> AsyncIterator[bytes]:
     session = await store.get_session(session_id)
-    yield f"# Session {session.id}\n".encode()
+    yield f"# Session {bare(session.id)}\n".encode()
     rewound, turn_id = await _rewound_turns(store, session), ""
     async for item in _whole_items(store, session):
         paragraphs = await anyio.to_thread.run_sync(_paragraphs, item)

@@ -29,6 +29,10 @@ COMMANDS = {
     "profiles": ("profiles", "app", "List profiles, and mark turns as examples."),
     "ui": ("ui", "ui", "Print a link that signs in to the Inspector."),
     "tokens": ("tokens", "app", "Make tokens with fewer rights."),
+    "projects": ("projects", "app", "Manage teams' projects, and their limits."),
+    "keys": ("keys", "app", "Make and revoke a project's keys."),
+    "usage": ("usage", "usage", "Report spend."),
+    "inbox": ("inbox", "inbox", "List all that waits for an answer."),
     "credentials": ("credentials", "app", "Find your keys and logins."),
     "doctor": ("doctor", "doctor", "Check this machine's set-up."),
 }

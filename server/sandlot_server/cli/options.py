@@ -31,14 +31,20 @@ class Server:
         str | None,
         Option("--token", metavar="TOKEN", help="Its token. [default: SANDLOT_TOKEN, or the local one]"),
     ] = None
+    project: Annotated[
+        str | None, Option(metavar="ID", help="For the main token. [default: SANDLOT_PROJECT, or `default`]")
+    ] = None
 
     def connect(self) -> sandlot.Client:
-        return sandlot.connect(self.address, token=self.token, retry_for=FIRST_CONTACT_SECONDS)
+        return sandlot.connect(
+            self.address, token=self.token, project=self.project, retry_for=FIRST_CONTACT_SECONDS
+        )
 
     def refuse_unused(self, *, embedded: bool, **for_embedded: object) -> None:
         """Refuses the options that are for the other kind of server."""
-        if embedded and self.token:
-            raise BadParameter("an embedded server is used. Drop it, or add --address.", param_hint="--token")
+        if embedded and (self.token or self.project):
+            flag = "--token" if self.token else "--project"
+            raise BadParameter("an embedded server is used. Drop it, or add --address.", param_hint=flag)
         for name, value in for_embedded.items():
             if value and self.address:
                 raise BadParameter(

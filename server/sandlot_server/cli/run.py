@@ -224,7 +224,9 @@ def _client(server: options.Server, place: Place) -> AbstractAsyncContextManager
     if _is_embedded(server, place):
         env = {**os.environ, "SANDLOT_OWN_REPOSITORY": place.repository.url or "-"}
         return aio.embedded(data_dir=place.data_dir, config=place.config, env=env)
-    return aio.connect(server.address, token=server.token, retry_for=options.FIRST_CONTACT_SECONDS)
+    return aio.connect(
+        server.address, token=server.token, project=server.project, retry_for=options.FIRST_CONTACT_SECONDS
+    )
 
 
 def _is_embedded(server: options.Server, place: Place) -> bool:

@@ -2,13 +2,17 @@
 
 import json
 import os
+import shutil
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TextIO, TypeVar
 
 import click
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
+from google.protobuf.timestamp_pb2 import Timestamp
+from rich.cells import cell_len, set_cell_size
 
 from sandlot import v1 as pb
 from sandlot_server.cli.text import one_line, printable
@@ -67,21 +71,34 @@ def print_json(message: Message) -> None:
     print(json.dumps(MessageToDict(message)), flush=True)
 
 
-def print_table(rows: Iterable[Sequence[object]]) -> None:
+def print_table(rows: Iterable[Sequence[object]], flexible: Sequence[int] = ()) -> None:
+    """At a terminal, the `flexible` columns are cut short until it fits."""
     cells = [[one_line(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    has_width = sys.stdout.isatty() or os.environ.get("COLUMNS")
+    excess = sum(widths) + 2 * len(widths) - 2 - shutil.get_terminal_size().columns if has_width else 0
+    while excess > 0 and flexible and widths[widest := max(flexible, key=widths.__getitem__)] > 4:
+        widths[widest], excess = widths[widest] - 1, excess - 1
     for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        print("  ".join(map(_fitted, row, widths)).rstrip())
+
+
+def _fitted(text: str, width: int) -> str:
+    return set_cell_size(text if cell_len(text) <= width else set_cell_size(text, width - 2) + "..", width)
 
 
 def print_list(
-    messages: Iterable[M], head: Sequence[str], row: Callable[[M], Sequence[object]], as_json: bool
+    messages: Iterable[M],
+    head: Sequence[str],
+    row: Callable[[M], Sequence[object]],
+    as_json: bool,
+    flexible: Sequence[int] = (),
 ) -> None:
     if as_json:
         for message in messages:
             print_json(message)
     else:
-        print_table([head, *map(row, messages)])
+        print_table([head, *map(row, messages)], flexible)
 
 
 def word(message: Message, field: str) -> str:
@@ -114,3 +131,13 @@ def usage_summary(usage: pb.Usage) -> str:
 def push_summary(push: pb.Push) -> str:
     commits = f"{push.commits} commit{'s' * (push.commits != 1)}"
     return f"Pushed {push.branch}: {commits}, up to {push.commit}.\n{push.remote_message}".strip()
+
+
+def ago(moment: Timestamp) -> str:
+    seconds = max(int(time.time()) - moment.seconds, 0)
+    size, unit = next((it for it in ((86_400, "d"), (3600, "h"), (60, "m")) if seconds >= it[0]), (1, "s"))
+    return f"{seconds // size}{unit} ago" if moment.seconds else "never"
+
+
+def dollars(usage: pb.Usage) -> str:
+    return f"${usage.cost_usd:,.2f}" if usage.HasField("cost_usd") else "-"

@@ -113,8 +113,7 @@ class SessionOptions:
         if not (self.allow or self.deny or self.otherwise or self.answer_within):
             return None
         policy = pb.PermissionPolicy()
-        policy.rules.extend(_rule(text, "deny") for text in self.deny or ())
-        policy.rules.extend(_rule(text, "allow") for text in self.allow or ())
+        policy.rules.extend([*rules(self.deny, "deny"), *rules(self.allow, "allow")])
         if self.otherwise:
             policy.default_action = pb.PermissionPolicy.Action.Value(self.otherwise.upper())
         if self.answer_within:
@@ -138,6 +137,10 @@ class BudgetOptions:
         if self.max_time:
             given.max_working_time.FromTimedelta(duration(self.max_time, "--max-time"))
         return given if given.ListFields() else None
+
+
+def rules(texts: list[str] | None, action: str) -> list[pb.PermissionRule]:
+    return [_rule(text, action) for text in texts or ()]
 
 
 def _rule(text: str, action: str) -> pb.PermissionRule:

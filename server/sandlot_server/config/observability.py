@@ -21,6 +21,7 @@ class WebhookConfig(Struct, frozen=True, forbid_unknown_fields=True):
     url: Url
     secret_env: str
     types: tuple[WebhookType, ...] = get_args(WebhookType)
+    projects: tuple[str, ...] | None = None  # unset: all
     timeout_seconds: Positive = 15
     max_backoff_seconds: Positive = 300
     give_up_hours: Positive = 72

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from sandlot_server.config.durations import Positive
-from sandlot_server.config.observability import TelemetryConfig, WebhookConfig
+from sandlot_server.config.observability import TelemetryConfig, Url, WebhookConfig
 
 MIB = 1 << 20
 
@@ -155,12 +155,31 @@ class GitConfig(Section, frozen=True):
     push_branches: tuple[str, ...] = ("sandlot/*",)
 
 
+class JwtGrant(Section, frozen=True):
+    claim: str
+    value: str  # that the claim is, or has
+    project: str
+    role: Literal["viewer", "approver", "developer", "admin"]
+
+
+class JwtConfig(Section, frozen=True):
+    issuer: str
+    audience: str
+    jwks_url: Url | None = None
+    public_key_file: Path | None = None  # instead: a PEM file
+    project_claim: str = ""  # with role_claim, for an issuer that names both
+    role_claim: str = ""
+    grants: tuple[JwtGrant, ...] = ()
+
+
 class Config(Section, frozen=True):
     agents: dict[str, AgentConfig] = field(default_factory=dict)
     endpoints: dict[str, EndpointConfig] = field(default_factory=dict)
     prices: dict[str, Price] = field(default_factory=dict)
     profiles: dict[str, Any] = field(default_factory=dict)  # read into the API's messages, by config.messages
     environments: dict[str, Any] = field(default_factory=dict)  # likewise
+    projects: dict[str, Any] = field(default_factory=dict)  # likewise
+    jwt: dict[str, JwtConfig] = field(default_factory=dict)
     git: dict[str, GitConfig] = field(default_factory=dict)
     telemetry: TelemetryConfig | None = None
     webhooks: dict[str, WebhookConfig] = field(default_factory=dict)

@@ -15,7 +15,7 @@ import anyio
 
 from sandlot_server.environments.git import GITLINK, Failed, Git, scratch_folder
 from sandlot_server.environments.mirrors import Mirror
-from sandlot_server.errors import FailedPrecondition
+from sandlot_server.errors import FailedPrecondition, ResourceExhausted
 from sandlot_server.masking.masker import Masker
 from sandlot_server.sandboxes.checkpoints.changes import Blob, Sides, shown_path
 from sandlot_server.sandboxes.checkpoints.git import fields, joined, make_repository
@@ -79,7 +79,7 @@ class Stage(Git):
             "rev-list", "--reverse", "--topo-order", "--parents", head, *_NOT_PUSHED_YET, self._base
         )
         if len(lines := listed.splitlines()) > _MAX_COMMITS:
-            raise FailedPrecondition("PUSH_TOO_LARGE", f"There are over {_MAX_COMMITS} commits. Squash them.")
+            raise ResourceExhausted("PUSH_TOO_LARGE", f"There are over {_MAX_COMMITS} commits. Squash them.")
         extra = (await self._since_base(head)).keys() - self._changes.keys()
         new: dict[str, str] = {}
         for commit, *parents in map(str.split, lines):

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,12 @@ from sandlot_server.errors import (
     SandlotError,
 )
 from sandlot_server.masking.vault import Vault
+from sandlot_server.projects import limits
+from sandlot_server.projects.directory import Directory
 from sandlot_server.sandboxes.hosts import HostPattern
+from sandlot_server.scoping import DEFAULT, ID, SCOPED_ID, project_of, scoped
 from sandlot_server.settings import updates, validation
-from sandlot_server.store.contract import Records
-from sandlot_server.workspaces.settings import ID
+from sandlot_server.store.contract import Records, records_of
 
 _KIND = "environment"
 _DEFAULT_SECONDS, _MAX_SECONDS = 1800, 86_400
@@ -42,9 +44,15 @@ class Library:
     """What it returns has the secrets. `shown` takes them out."""
 
     def __init__(
-        self, records: Records, vault: Vault, remotes: Remotes, configured: Mapping[str, pb.Environment]
+        self,
+        records: Records,
+        vault: Vault,
+        remotes: Remotes,
+        directory: Directory,
+        configured: Mapping[str, pb.Environment],
     ) -> None:
         self._records, self._vault, self._remotes, self._configured = records, vault, remotes, configured
+        self._directory = directory
         self._writing = anyio.Lock()
 
     async def get(self, environment_id: str) -> pb.Environment:
@@ -58,17 +66,19 @@ class Library:
         environment = self._configured.get(environment_id) or (await self._load(environment_id))[0]
         return laid_over(environment, pb.Environment(), ["setup_secrets"])
 
-    async def ids(self, after: str) -> AsyncGenerator[str, None]:
-        while True:
-            stored = [key for key, _ in await self._records.list_records(_KIND, after, 100)]
-            configured = [key for key in self._configured if after < key and (not stored or key < stored[-1])]
-            for after in sorted({*stored, *configured}):
-                yield after
-            if not stored:
-                return
+    async def ids(self, project: str) -> list[str]:
+        stored = [key async for key, _ in records_of(self._records, _KIND, project)]
+        return sorted({*stored, *(key for key in self._configured if project_of(key) == project)})
+
+    def check_limits(self, environment: pb.Environment) -> None:
+        project = self._directory.of(environment.id)
+        self._remotes.find(environment.git_url, limits.git_tables(project))
+        if environment.setup.strip() or environment.refresh.strip():
+            limits.check_network(project, environment.setup_network)
 
     async def create(self, environment: pb.Environment) -> None:
-        validate(environment, self._remotes)
+        validate(environment)
+        self.check_limits(environment)
         async with self._writing:
             try:
                 existing = await self.get(environment.id)
@@ -92,7 +102,8 @@ class Library:
                 updates.replace(updated, values, path)
             updated = updated if paths else laid_over(updated, values)
             updated.id = environment_id
-            validate(updated, self._remotes)
+            validate(updated)
+            self.check_limits(updated)
             await self._save(updated)
 
     async def delete(self, environment_id: str) -> None:
@@ -107,7 +118,11 @@ class Library:
             )
 
     async def _load(self, environment_id: str) -> tuple[pb.Environment, bytes]:
-        data = await self._records.get_record(_KIND, environment_id) if ID.fullmatch(environment_id) else None
+        data = (
+            await self._records.get_record(_KIND, environment_id)
+            if SCOPED_ID.fullmatch(environment_id)
+            else None
+        )
         if data is None:
             raise NotFound(
                 "ENVIRONMENT_NOT_FOUND",
@@ -125,11 +140,15 @@ class Library:
 def read_tables(
     tables: Mapping[str, Any], remotes: Remotes, environ: Mapping[str, str], path: Path
 ) -> dict[str, pb.Environment]:
-    """In a secret, `${NAME}` is a variable of the server."""
+    """In a secret, `${NAME}` is a variable of the server. `project` says whose it is."""
     found = {}
     for name, table in tables.items():
         where = f"environments.{name}"
+        table = dict(table) if isinstance(table, dict) else table
+        project = table.pop("project", DEFAULT) if isinstance(table, dict) else DEFAULT
         environment = read_message(table, pb.Environment(), path, where)
+        if not (isinstance(project, str) and ID.fullmatch(project)):
+            raise mistake(path, f"{where}.project", "expected a project's id.")
         if not ID.fullmatch(name) or environment.id:
             raise mistake(path, where, "its id is its table's name: letters, digits, '-' and '_'.")
         for key, value in environment.setup_secrets.items():
@@ -137,21 +156,21 @@ def read_tables(
                 raise mistake(path, f"{where}.setup_secrets.{key}", f"{unset[0]} is not set for the server.")
             environment.setup_secrets[key] = _VARIABLE.sub(lambda variable: environ[variable[1]], value)
         try:
-            validate(environment, remotes)
+            validate(environment)
+            remotes.find(environment.git_url, None)
         except SandlotError as error:
             raise mistake(path, where, error.message) from None
-        environment.id, environment.from_config = name, True
-        found[name] = environment
+        environment.id, environment.from_config = scoped(project, name), True
+        found[environment.id] = environment
     return found
 
 
-def validate(environment: pb.Environment, remotes: Remotes) -> None:
+def validate(environment: pb.Environment) -> None:
     """Fills in the defaults too."""
     validation.drop_output_fields(environment)
     if environment.ByteSize() > validation.MAX_SESSION_BYTES:
         raise InvalidArgument("BAD_SETTING", "An environment may take 512 KiB. Shorten its longest setting.")
     environment.git_url = environment.git_url.strip()
-    remotes.find(environment.git_url)
     if environment.ref:
         addresses.check_ref(environment.ref, "ref")
     for name in ("setup", "refresh"):

@@ -1,5 +1,6 @@
 """Makes a session's workspace from its environment: as a copy of a build, or set up in place."""
 
+import copy
 import tempfile
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
@@ -21,9 +22,11 @@ from sandlot_server.environments.mirrors import Mirrors, Source
 from sandlot_server.errors import InvalidArgument, NotFound
 from sandlot_server.masking.masker import Masker
 from sandlot_server.masking.vault import Vault
+from sandlot_server.projects import limits
+from sandlot_server.projects.directory import Directory
 from sandlot_server.sandboxes.contract import Command
 from sandlot_server.sandboxes.local.paths import remove_folder
-from sandlot_server.workspaces import settings
+from sandlot_server.scoping import bare
 from sandlot_server.workspaces.manager import Workspaces
 
 Write = Callable[[str], None]
@@ -34,13 +37,17 @@ _TIDY_SECONDS = 3600
 @dataclass(frozen=True)
 class Environments:
     library: Library
-    mirrors: Mirrors
+    directory: Directory
+    all_mirrors: Mirrors
     builds: Builds
     cache: Cache
     workspaces: Workspaces
     vault: Vault
     known_secrets: Sequence[str]
     scratch: Path
+
+    def mirrors(self, scoped_id: str) -> Mirrors:
+        return self.all_mirrors.of(self.directory.of(scoped_id))
 
     async def apply(self, session: pb.Session) -> None:
         """Fills in, from a new session's environment, what the caller left unset."""
@@ -56,7 +63,6 @@ class Environments:
             environment = await self.library.shown(session.environment)
         except NotFound as error:
             raise InvalidArgument("UNKNOWN_ENVIRONMENT", error.message) from None
-        self.mirrors.remotes.find(environment.git_url)
         if session.ref:
             addresses.check_ref(session.ref, "ref")
         base = pb.Session(sandbox=environment.sandbox, env=environment.env, ref=environment.ref)
@@ -68,7 +74,7 @@ class Environments:
         self, environment_id: str, heartbeat: float
     ) -> AsyncGenerator[pb.BuildEnvironmentResponse, None]:
         environment = await self.library.get(environment_id)
-        sandbox = await self._sandbox_for(environment, environment.sandbox)
+        sandbox = await self._sandbox_for(environment, copy.copy(environment.sandbox))
         async with aclosing(self._follow_build(environment, sandbox, heartbeat)) as responses:
             async for response in responses:
                 yield response
@@ -78,9 +84,10 @@ class Environments:
     ) -> Source:
         """The workspace must be empty. `step` is told what is being done, and `write` the output."""
         sandbox = session.sandbox
+        self.library.check_limits(environment)
         scripts.check_network(environment, sandbox, await self.workspaces.provider(sandbox.provider))
         step(f"Fetching {environment.git_url}.")
-        source = await self.mirrors.newest(environment.git_url, session.ref)
+        source = await self.mirrors(environment.id).newest(environment.git_url, session.ref)
         if not sandbox.mount_path:
             step(
                 f"Checking out {source.commit[:12]}" + (", and running set-up." if environment.setup else ".")
@@ -93,16 +100,18 @@ class Environments:
                 if kept:
                     step(f"Copying the build of {kept.source.commit[:12]}.")
                     copy = ("cp", "-a", "--reflink=auto", f"{kept.workspace}/.", sandbox.workspace)
-                    await run_program(*copy, env={"PATH": self.mirrors.environ.get("PATH", "")})
+                    await run_program(*copy, env={"PATH": self.all_mirrors.environ.get("PATH", "")})
                     break
-            step(f"Waiting for a build of the environment {environment.id}.")
+            step(f"Waiting for a build of the environment {bare(environment.id)}.")
             async with aclosing(self._follow_build(environment, sandbox, _TIDY_SECONDS)) as responses:
                 async for response in responses:
                     write(response.output)
-            source = await self.mirrors.newest(environment.git_url, session.ref)
+            source = await self.mirrors(environment.id).newest(environment.git_url, session.ref)
         if kept.source != source:
             step(f"Moving it to {source.commit[:12]}.")
-            await check_out(self.mirrors, source, Path(sandbox.workspace), self.scratch, kept.source.commit)
+            await check_out(
+                self.mirrors(sandbox.id), source, Path(sandbox.workspace), self.scratch, kept.source.commit
+            )
         if kept.source.commit != source.commit:
             await self._run(environment, "refresh", sandbox, write)
         return source
@@ -115,16 +124,15 @@ class Environments:
     async def tidy_forever(self) -> None:
         while True:
             await self.cache.tidy()
-            for mirror in filter(is_unused, self.mirrors.folder.glob("*")):
+            for mirror in filter(is_unused, self.all_mirrors.folder.glob("*")):
                 await anyio.to_thread.run_sync(remove_folder, mirror.rename(self.scratch / mirror.name))
             await anyio.sleep(_TIDY_SECONDS)
 
     async def _sandbox_for(self, environment: pb.Environment, asked: pb.Sandbox) -> pb.Sandbox:
         """The settings in effect. Raises if the scripts cannot run there as they should."""
-        provider = await self.workspaces.provider(asked.provider)
-        self.workspaces.check_provider(provider.id)
-        sandbox = settings.validate(asked, provider, self.workspaces.site.config)
-        scripts.check_network(environment, sandbox, provider)
+        self.library.check_limits(environment)
+        sandbox = await limits.settle_sandbox(self.workspaces, self.directory.of(environment.id), asked)
+        scripts.check_network(environment, sandbox, await self.workspaces.provider(sandbox.provider))
         return sandbox
 
     def _key(self, environment: pb.Environment, sandbox: pb.Sandbox) -> str:
@@ -142,7 +150,7 @@ class Environments:
 
     async def _build(self, environment: pb.Environment, like: pb.Sandbox, key: str, build: Build) -> None:
         """Always of the environment's own ref, so that no session's branch reaches another session."""
-        source = await self.mirrors.newest(environment.git_url, environment.ref)
+        source = await self.mirrors(environment.id).newest(environment.git_url, environment.ref)
         build.info.commit = source.commit
         async with scripts.temporary_sandbox(self.workspaces, environment, like) as sandbox:
             await self._check_out(source, sandbox)
@@ -155,12 +163,12 @@ class Environments:
 
     async def _check_out(self, source: Source, sandbox: pb.Sandbox) -> None:
         if (await self.workspaces.provider(sandbox.provider)).local_workspace:
-            await check_out(self.mirrors, source, Path(sandbox.workspace), self.scratch)
+            await check_out(self.mirrors(sandbox.id), source, Path(sandbox.workspace), self.scratch)
             return
         async with scratch_folder(self.scratch) as clone, self.workspaces.hold(sandbox.id) as inside:
-            await check_out(self.mirrors, source, clone.resolve(), self.scratch)
+            await check_out(self.mirrors(sandbox.id), source, clone.resolve(), self.scratch)
             with tempfile.TemporaryFile(dir=self.scratch) as archive:
-                path = {"PATH": self.mirrors.environ.get("PATH", "")}
+                path = {"PATH": self.all_mirrors.environ.get("PATH", "")}
                 names = sorted(f"./{each.name}" for each in clone.iterdir())
                 await run_program("tar", "-cf", "-", *names, stdout=archive, cwd=clone, env=path)
                 archive.seek(0)

@@ -1,5 +1,6 @@
 """The server's own copy of each repository. Only these are fetched into, and only these are pushed from."""
 
+import copy
 import hashlib
 import os
 import re
@@ -12,11 +13,14 @@ from urllib.parse import urljoin
 
 import anyio
 
+from sandlot import v1 as pb
 from sandlot_server.environments.addresses import COMMIT
 from sandlot_server.environments.git import Failed, Git
 from sandlot_server.environments.remotes import Remote, Remotes
 from sandlot_server.errors import FailedPrecondition
+from sandlot_server.projects.limits import git_tables
 from sandlot_server.sandboxes.checkpoints.git import make_repository
+from sandlot_server.scoping import DEFAULT
 
 _CONFIG = b"[core]\nrepositoryformatversion = 0\nbare = true\nfsync = objects,derived-metadata,reference\n"
 _FETCH = ("fetch", "--quiet", "--prune", "--no-tags", "--no-recurse-submodules", "--no-write-fetch-head")
@@ -51,12 +55,22 @@ class Mirrors:
         self.folder = folder
         self.remotes = remotes
         self.environ = environ
+        self._project = pb.Project(id=DEFAULT)
         self._in_use: weakref.WeakValueDictionary[str, Mirror] = weakref.WeakValueDictionary()
+
+    def of(self, project: pb.Project) -> "Mirrors":
+        """Each project has its own, and reaches only what it may."""
+        ours = copy.copy(self)
+        ours._project = project
+        return ours
+
+    def find(self, url: str) -> Remote:
+        return self.remotes.find(url, git_tables(self._project))
 
     def open(self, url: str) -> Mirror:
         """Raises unless the address may be reached."""
-        remote = self.remotes.find(url)
-        name = hashlib.sha256(f"{remote.name}\0{url}".encode()).hexdigest()[:32]
+        remote = self.find(url)
+        name = hashlib.sha256(f"{self._project.id}\0{remote.name}\0{url}".encode()).hexdigest()[:32]
         mirror = self._in_use.setdefault(name, Mirror(self.folder / name, self.environ, remote))
         make_repository(mirror.folder, _CONFIG)
         os.utime(mirror.folder)  # unused ones are removed
@@ -104,7 +118,7 @@ class Mirrors:
                 except Failed as error:
                     if not (redirects_left and (moved_to := await _redirect(mirror, error))):
                         raise unreachable(remote, error) from None
-                    mirror.remote = self.remotes.find(moved_to)
+                    mirror.remote = self.find(moved_to)
             mirror.fetched[more] = began
 
 

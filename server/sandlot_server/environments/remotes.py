@@ -66,10 +66,15 @@ class Remotes:
         ):
             self.tables[""], self._prefixes[""] = GitConfig(own), addresses.parse(own)
 
-    def find(self, url: str) -> Remote:
-        """By the longest prefix that covers it."""
+    def find(self, url: str, allowed: Collection[str] | None) -> Remote:
+        """By the longest prefix that covers it, among the tables that are `allowed`; None allows all."""
         address = addresses.parse(url)
         covering = [name for name, prefix in self._prefixes.items() if prefix.covers(address)]
+        if covering and allowed is not None and not (covering := [it for it in covering if it in allowed]):
+            raise PermissionDenied(
+                "REPOSITORY_NOT_ALLOWED",
+                f"The project may not use {url[:300]}. Ask the operator to add it to `git`.",
+            )
         if not covering:
             raise PermissionDenied(
                 "REPOSITORY_NOT_ALLOWED",

@@ -1,6 +1,7 @@
 """Runs an environment's scripts, with the network rule and the secrets that its agents do not get."""
 
 import codecs
+import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import IO
@@ -14,6 +15,7 @@ from sandlot_server.errors import FailedPrecondition, InvalidArgument, ResourceE
 from sandlot_server.masking.masker import Masker
 from sandlot_server.sandboxes.commands import shell_argv, shell_exit_code
 from sandlot_server.sandboxes.contract import SET_UP, Command, Sandbox
+from sandlot_server.scoping import bare, project_of, scoped
 from sandlot_server.workspaces.access import grant_access
 from sandlot_server.workspaces.manager import Workspaces
 
@@ -50,10 +52,10 @@ def check_network(environment: pb.Environment, sandbox: pb.Sandbox, provider: pb
 async def temporary_sandbox(
     workspaces: Workspaces, environment: pb.Environment, like: pb.Sandbox, folder: str = ""
 ) -> AsyncIterator[pb.Sandbox]:
+    asked = settings_for(environment, like)
+    asked.id = scoped(project_of(environment.id), f"sbx_{secrets.token_hex(10)}")
     with anyio.CancelScope(shield=True):
-        record = await workspaces.create(
-            settings_for(environment, like), cwd=folder, owner=SET_UP, built=True
-        )
+        record = await workspaces.create(asked, cwd=folder, owner=SET_UP, built=True)
     try:
         yield record
     finally:
@@ -122,7 +124,7 @@ async def run_script(
             else f"exited with code {code}"
         )
         ending = f" Its output ended:\n{tail.strip()}" if tail.strip() else ""
-        message = f"The {name} script of the environment {environment.id!r} {how}.{ending}"
+        message = f"The {name} script of the environment {bare(environment.id)!r} {how}.{ending}"
         raise ScriptFailed(message, None if timer.cancelled_caught else code)
 
 

@@ -105,6 +105,9 @@ class Endpoints:
         source = _key_source(definition, secrets, self._environ)
         return Endpoint(name, api, url, key, definition.model, source, definition.free, self._additions(name))
 
+    def names(self) -> Collection[str]:
+        return self._definitions.keys()
+
     def has_key(self, name: str) -> bool:
         """Whether a session can use it with no key of its own."""
         definition = self._definitions.get(name)

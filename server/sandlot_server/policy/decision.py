@@ -25,8 +25,7 @@ class Judgement:
 
 
 def judge(session: pb.Session, grants: Set[str], call: pb.ToolCall, facts: policy.Facts) -> Judgement:
-    policies = {"": session.permission_policy}
-    policies |= {f"inherited_policies[{at}].": each for at, each in enumerate(session.inherited_policies)}
+    policies = policy.policies_of(session)
     verdicts = {owner: policy.decide(each, call, session.cwd, facts) for owner, each in policies.items()}
     reaches = sorted({path for verdict in verdicts.values() for path in verdict.reaches})
     keys = policy.grant_keys(call, session.cwd, facts, reaches)
@@ -65,7 +64,7 @@ def judge(session: pb.Session, grants: Set[str], call: pb.ToolCall, facts: polic
 
 def must_be_audited(session: pb.Session, adapter: Adapter, item: pb.Item) -> bool:
     """For an item that ended with no request for permission: whether it ran, and a rule might cover it."""
-    call, policies = item.tool_call, (session.permission_policy, *session.inherited_policies)
+    call, policies = item.tool_call, policy.policies_of(session).values()
     restricted = any(rule.action != policy.ALLOW for each in policies for rule in each.rules)
     if not (item.HasField("tool_call") and (restricted or session.mode == pb.Session.PLAN)):
         return False

@@ -47,7 +47,7 @@ async def denied_paths(session: pb.Session, sandbox: Sandbox, paths: Iterable[st
         return set()
     facts = await gather(session, sandbox, _read(*(call.paths[0] for call in calls.values())))
     denied = set()
-    for each in (session.permission_policy, *session.inherited_policies):
+    for each in policy.policies_of(session).values():
         rules = [rule for rule in each.rules if rule.path or rule.action == policy.ALLOW]
         by_path = pb.PermissionPolicy(default_action=policy.ALLOW, rules=rules)
         verdicts = {path: policy.decide(by_path, call, session.cwd, facts) for path, call in calls.items()}
@@ -60,5 +60,5 @@ def _read(*paths: str) -> pb.ToolCall:
 
 
 def _path_rules(session: pb.Session) -> list[pb.PermissionRule]:
-    policies = (session.permission_policy, *session.inherited_policies)
+    policies = policy.policies_of(session).values()
     return [rule for each in policies for rule in each.rules if rule.path]

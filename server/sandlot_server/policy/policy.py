@@ -256,3 +256,10 @@ def _command_part(words: shell.Words, needs_allowing: bool) -> _Part:
         known_starts=starts if len(known) < len(words) else (),
         needs_allowing=needs_allowing,
     )
+
+
+def policies_of(session: pb.Session) -> dict[str, pb.PermissionPolicy]:
+    """All that bind it, each by the prefix with which its rules are named."""
+    inherited = {f"inherited_policies[{at}].": each for at, each in enumerate(session.inherited_policies)}
+    project = {"project_policy.": session.project_policy} if session.HasField("project_policy") else {}
+    return {"": session.permission_policy, **inherited, **project}

@@ -17,7 +17,7 @@ _ALL_CATEGORIES = frozenset(filter(None, pb.ToolCall.Category.values()))
 _FILE_CATEGORIES = frozenset({pb.ToolCall.EDIT, pb.ToolCall.READ})
 
 
-def validate_policy(policy: pb.PermissionPolicy, adapter: Adapter) -> None:
+def validate_policy(policy: pb.PermissionPolicy, adapter: Adapter | None) -> None:
     if policy.default_action and policy.default_action not in _ACTIONS:
         raise _malformed("default_action must be ASK, ALLOW or DENY.")
     if policy.HasField("timeout") and policy.timeout.ToNanoseconds() <= 0:
@@ -28,7 +28,7 @@ def validate_policy(policy: pb.PermissionPolicy, adapter: Adapter) -> None:
         if mistake := _mistake_in(rule):
             raise _malformed(f"rules[{at}] {mistake}")
         about = _categories(rule)
-        if rule.action != ALLOW and not about & adapter.asks_about:
+        if adapter and rule.action != ALLOW and not about & adapter.asks_about:
             asked = _listed(adapter.asks_about)
             by_path = about <= _FILE_CATEGORIES and pb.ToolCall.COMMAND in adapter.asks_about
             raise InvalidArgument(

@@ -8,7 +8,9 @@ from google.protobuf.empty_pb2 import Empty
 
 from sandlot import v1 as pb
 from sandlot_server.archives import exporting, fork, importing, transcript
-from sandlot_server.rpc.auth import Authenticator, creation_ns
+from sandlot_server.errors import NotFound
+from sandlot_server.projects import limits
+from sandlot_server.rpc.auth import Authenticator
 from sandlot_server.rpc.core import Core
 from sandlot_server.rpc.dispatch import Call
 from sandlot_server.rpc.streams import download, last_event_id
@@ -30,6 +32,13 @@ class AgentService:
         self._watchers = core.watchers
         self._auth = auth
 
+    def _profile(self, name: str, call: Call) -> pb.Profile:
+        if not limits.has_profile(self._services.directory.get(call.project), name):
+            raise NotFound(
+                "PROFILE_NOT_FOUND", f"There is no profile {name[:100]!r}. ListProfiles shows yours."
+            )
+        return self._services.profiles.get(name)
+
     async def ListAgents(self, request: pb.ListAgentsRequest, _: Call) -> pb.ListAgentsResponse:
         described = [agents.describe(self._services, agent_id) for agent_id in self._services.catalog.ids()]
         page, token = paging.slice_of(request, described)
@@ -41,20 +50,22 @@ class AgentService:
     def InstallAgent(self, request: pb.InstallAgentRequest, _: Call) -> Stream[pb.InstallAgentResponse, None]:
         return agents.install(self._registry, request.agent_id)
 
-    async def ListModels(self, request: pb.ListModelsRequest, _: Call) -> pb.ListModelsResponse:
-        models = await agents.list_models(self._registry, request.agent_id, request.endpoint)
+    async def ListModels(self, request: pb.ListModelsRequest, call: Call) -> pb.ListModelsResponse:
+        models = await agents.list_models(self._registry, call.project, request.agent_id, request.endpoint)
         page, token = paging.slice_of(request, models)
         return pb.ListModelsResponse(models=page, next_page_token=token)
 
-    async def ListProfiles(self, request: pb.ListProfilesRequest, _: Call) -> pb.ListProfilesResponse:
-        page, token = paging.slice_of(request, list(map(library.shown, self._services.profiles.all())))
+    async def ListProfiles(self, request: pb.ListProfilesRequest, call: Call) -> pb.ListProfilesResponse:
+        project = self._services.directory.get(call.project)
+        ours = [each for each in self._services.profiles.all() if limits.has_profile(project, each.id)]
+        page, token = paging.slice_of(request, list(map(library.shown, ours)))
         return pb.ListProfilesResponse(profiles=page, next_page_token=token)
 
-    async def GetProfile(self, request: pb.GetProfileRequest, _: Call) -> pb.Profile:
-        return library.shown(self._services.profiles.get(request.profile_id))
+    async def GetProfile(self, request: pb.GetProfileRequest, call: Call) -> pb.Profile:
+        return library.shown(self._profile(request.profile_id, call))
 
-    async def ListExamples(self, request: pb.ListExamplesRequest, _: Call) -> pb.ListExamplesResponse:
-        found = await examples.all_of(self._store, self._services.profiles.get(request.profile_id))
+    async def ListExamples(self, request: pb.ListExamplesRequest, call: Call) -> pb.ListExamplesResponse:
+        found = await examples.all_of(self._store, call.project, self._profile(request.profile_id, call))
         page, token = paging.slice_of(request, found)
         return pb.ListExamplesResponse(examples=page, next_page_token=token)
 
@@ -62,11 +73,11 @@ class AgentService:
         await self._registry.command(request.session_id, lambda driver: turns.mark_turn(driver, request))
         return Empty()
 
-    async def CreateSession(self, request: pb.CreateSessionRequest, _: Call) -> pb.Session:
-        return await lifecycle.create_session(self._registry, request.session)
+    async def CreateSession(self, request: pb.CreateSessionRequest, call: Call) -> pb.Session:
+        return await lifecycle.create_session(self._registry, call.project, request.session)
 
-    async def ListSessions(self, request: pb.ListSessionsRequest, _: Call) -> pb.ListSessionsResponse:
-        return await queries.list_sessions(self._store, request)
+    async def ListSessions(self, request: pb.ListSessionsRequest, call: Call) -> pb.ListSessionsResponse:
+        return await queries.list_sessions(self._store, call.project, request)
 
     async def GetSession(self, request: pb.GetSessionRequest, _: Call) -> pb.Session:
         return await self._store.get_session(request.session_id)
@@ -128,12 +139,13 @@ class AgentService:
                 return download("text/markdown; charset=utf-8", markdown)
         return download("application/zip", exporting.export_session(self._services, request))
 
-    async def ImportSession(self, pieces: AsyncIterator[pb.ImportSessionRequest], _: Call) -> pb.Session:
-        return await importing.import_session(self._registry, pieces)
+    async def ImportSession(self, pieces: AsyncIterator[pb.ImportSessionRequest], call: Call) -> pb.Session:
+        return await importing.import_session(self._registry, call.project, pieces)
 
-    async def CreateTurn(self, request: pb.CreateTurnRequest | pb.RunTurnRequest, _: Call) -> pb.Turn:
+    async def CreateTurn(self, request: pb.CreateTurnRequest | pb.RunTurnRequest, call: Call) -> pb.Turn:
         return await self._registry.command(
-            request.session_id, lambda driver: turns.create_turn(self._registry, driver, request.turn)
+            request.session_id,
+            lambda driver: turns.create_turn(self._registry, driver, request.turn, call.caller.actor),
         )
 
     async def RunTurn(self, request: pb.RunTurnRequest, call: Call) -> Stream[bytes, None]:
@@ -208,8 +220,8 @@ class AgentService:
             request.session_id, lambda driver: turns.answer_tool_request(driver, request, call.caller.name)
         )
 
-    async def CreateToken(self, request: pb.CreateTokenRequest, _: Call) -> pb.Token:
-        return self._auth.issue(request.token, await creation_ns(self._store, request.token.session_id))
+    async def CreateToken(self, request: pb.CreateTokenRequest, call: Call) -> pb.Token:
+        return await self._auth.issue(call.caller, request.token)
 
 
 def _cursor(request: pb.WatchEventsRequest | pb.RunTurnRequest, call: Call) -> int:

@@ -5,8 +5,9 @@ generator of replies; bytes are sent as they are.
 """
 
 import logging
+import re
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -19,9 +20,12 @@ from google.protobuf.message import DecodeError, Message
 from google.rpc import error_details_pb2, status_pb2
 
 from sandlot_server.errors import InvalidArgument, SandlotError, first_cause
-from sandlot_server.rpc.auth import Authenticator, Caller
+from sandlot_server.rpc import ids
+from sandlot_server.rpc.access import OPERATOR, Caller
+from sandlot_server.rpc.auth import PROJECT_HEADER, Authenticator
 from sandlot_server.rpc.oversized import MAX_FIELDS, refuse_oversized
 from sandlot_server.rpc.unknown import refuse_unknown
+from sandlot_server.scoping import DEFAULT
 from sandlot_server.sessions.driver.services import Services
 
 ERROR_DOMAIN = "sandlot.dev"
@@ -38,6 +42,16 @@ logger = logging.getLogger(__name__)
 class Call:
     caller: Caller
     metadata: dict[str, Any]
+
+    @property
+    def project(self) -> str:
+        return self.caller.project
+
+    @property
+    def named_project(self) -> str | None:
+        """None if the main token names none, for the calls in which it then sees all."""
+        is_named = self.caller.role != OPERATOR or str(self.metadata.get(PROJECT_HEADER, "")).strip()
+        return self.project if is_named else None
 
 
 def service_handler(
@@ -73,7 +87,7 @@ class _Method:
         ]
         return getattr(grpc, f"{kinds[0]}_{kinds[1]}_rpc_method_handler")(self._handle)
 
-    async def _parse(self, data: bytes) -> Message:
+    async def _parse(self, data: bytes, project: str) -> Message:
         kind = self.descriptor.input_type
         if len(data) > 2 * MAX_FIELDS:
             await anyio.to_thread.run_sync(refuse_oversized, data, kind)
@@ -85,45 +99,55 @@ class _Method:
             await anyio.to_thread.run_sync(refuse_unknown, request)
         else:
             refuse_unknown(request)
+        ids.scope(request, project)
         return request
 
-    async def _parse_each(self, pieces: AsyncIterator[bytes]) -> AsyncIterator[Message]:
+    async def _parse_each(self, pieces: AsyncIterator[bytes], project: str) -> AsyncIterator[Message]:
         async for piece in pieces:
-            yield await self._parse(piece)
+            yield await self._parse(piece, project)
 
     async def _handle(self, sent: bytes | AsyncIterator[bytes], context: Context) -> bytes | None:
         metadata = dict(tuple(context.invocation_metadata() or ()))
-        streaming = False
+        streaming, project = False, DEFAULT
         try:
             with self.services.telemetry.call(self._name, metadata):
-                caller = self.auth.identify(str(metadata.get("authorization", "")))
-                request = await self._parse(sent) if isinstance(sent, bytes) else self._parse_each(sent)
-                caller.authorize(self.descriptor, request if isinstance(request, Message) else None)
-                await caller.check_session(self.services.store)
+                caller = await self.auth.identify(metadata)
+                project = caller.project
+                request = (
+                    await self._parse(sent, project)
+                    if isinstance(sent, bytes)
+                    else self._parse_each(sent, project)
+                )
+                caller.authorize(self.descriptor.name, request if isinstance(request, Message) else None)
                 result = self.function(request, Call(caller, metadata))
-                if not self.descriptor.server_streaming:
-                    return _serialize(await result)
-                async with aclosing(result):
-                    async for reply in result:
-                        caller.check_expiry()
-                        if not await _write(context, _serialize(reply)):
-                            break
-                        streaming = True
+                # A short call is over before a revocation is due, and what it began would go on anyway.
+                is_short = not (
+                    self.descriptor.server_streaming
+                    or self.descriptor.client_streaming
+                    or self.descriptor.name == "Exec"
+                )
+                with nullcontext() if is_short or caller.role == OPERATOR else self.auth.while_valid(caller):
+                    if not self.descriptor.server_streaming:
+                        return _serialize(await result, project)
+                    async with aclosing(result):
+                        async for reply in result:
+                            if not await _write(context, _serialize(reply, project)):
+                                break
+                            streaming = True
                 return None
         except Exception as error:
-            status = self._status(first_cause(error))
+            status = self._status(first_cause(error), project)
         if streaming and "x-envoy-original-path" in metadata:
             await _write(context, self._in_band(status))
         trailers = (("grpc-status-details-bin", status.SerializeToString()),)
         return await context.abort(_CODES[status.code], status.message, trailers)
 
-    def _status(self, error: BaseException) -> status_pb2.Status:
+    def _status(self, error: BaseException, project: str) -> status_pb2.Status:
         if not isinstance(error, SandlotError):
             logger.error("a call failed", exc_info=error, extra={"method": self.descriptor.name})
             error = SandlotError("INTERNAL", "The server failed; its log has the cause. Please report it.")
-        message = (
-            self.mask(error.message).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
-        )
+        message = re.sub(rf"(?<![\w/-]){re.escape(project)}~", "", self.mask(error.message))
+        message = message.encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
         status = status_pb2.Status(code=error.code, message=message)
         status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=ERROR_DOMAIN))
         return status
@@ -132,13 +156,17 @@ class _Method:
         """Envoy hides the status of a transcoded stream that has begun."""
         if "error" in self.descriptor.output_type.fields_by_name:
             reply_type: Any = message_factory.GetMessageClass(self.descriptor.output_type)
-            return _serialize(reply_type(error=status))
+            return _serialize(reply_type(error=status), DEFAULT)
         # A download has no place for an error. A broken message makes Envoy cut it, so it cannot look whole.
         return b"\xff"
 
 
-def _serialize(reply: Message | bytes) -> bytes:
-    return reply if isinstance(reply, bytes) else reply.SerializeToString()
+def _serialize(reply: Message | bytes, project: str) -> bytes:
+    if isinstance(reply, bytes):
+        return reply
+    if project != DEFAULT:
+        ids.make_bare(reply)
+    return reply.SerializeToString()
 
 
 async def _write(context: Context, data: bytes) -> bool:

@@ -7,7 +7,8 @@ from google.protobuf.empty_pb2 import Empty
 from sandlot import v1 as pb
 from sandlot_server.rpc.core import Core
 from sandlot_server.rpc.dispatch import Call
-from sandlot_server.sessions.log.ids import chosen_id
+from sandlot_server.scoping import bare
+from sandlot_server.sessions.log.ids import chosen_scoped_id
 from sandlot_server.sessions.reading import paging
 
 
@@ -24,16 +25,21 @@ class EnvironmentService:
             environment.latest_build.CopyFrom(build)
         return environment
 
-    async def CreateEnvironment(self, request: pb.CreateEnvironmentRequest, _: Call) -> pb.Environment:
-        request.environment.id = chosen_id(request.environment.id, "env")
+    async def CreateEnvironment(self, request: pb.CreateEnvironmentRequest, call: Call) -> pb.Environment:
+        request.environment.id = chosen_scoped_id(call.project, request.environment.id, "env")
         await self._library.create(request.environment)
         return await self._shown(request.environment.id)
 
     async def ListEnvironments(
-        self, request: pb.ListEnvironmentsRequest, _: Call
+        self, request: pb.ListEnvironmentsRequest, call: Call
     ) -> pb.ListEnvironmentsResponse:
-        entries = ((each, await self._shown(each)) async for each in self._library.ids(request.page_token))
-        page, token = await paging.collect(request, entries)
+        later = [each for each in await self._library.ids(call.project) if bare(each) > request.page_token]
+
+        async def entries() -> AsyncGenerator[tuple[str, pb.Environment], None]:
+            for each in later:
+                yield bare(each), await self._shown(each)
+
+        page, token = await paging.collect(request, entries())
         return pb.ListEnvironmentsResponse(environments=page, next_page_token=token)
 
     async def GetEnvironment(self, request: pb.GetEnvironmentRequest, _: Call) -> pb.Environment:

@@ -17,13 +17,15 @@ from google.rpc import error_details_pb2
 
 from sandlot_server.config import Config
 from sandlot_server.errors import Elsewhere, InvalidArgument, NotFound, SandlotError, shutting_down
+from sandlot_server.rpc import ids
+from sandlot_server.rpc.auth import PROJECT_HEADER
 from sandlot_server.rpc.core import Replica
 from sandlot_server.rpc.dispatch import Call
 from sandlot_server.rpc.sealing import Broken, Refused, Sealing
 from sandlot_server.rpc.streams import peek
 
 _FORWARDED = "x-sandlot-forwarded"  # such a call is never passed on again
-_PASSED_ON = ("authorization", "last-event-id", "x-body-length", "traceparent", "tracestate")
+_PASSED_ON = ("authorization", PROJECT_HEADER, "last-event-id", "x-body-length", "traceparent", "tracestate")
 _READ_FILES = ("GetDiff", "GetPatch", "PreviewRewind")
 _ERRORS = {each.code: each for each in SandlotError.__subclasses__()}
 
@@ -59,7 +61,7 @@ class Forwarder:
         for method in service.methods:
             function = getattr(servicer, method.name)
             reads = method.GetOptions().idempotency_level == MethodOptions.NO_SIDE_EFFECTS
-            needs_only_store = reads and service.name == "AgentService" and method.name not in _READ_FILES
+            needs_only_store = reads and service.name != "SandboxService" and method.name not in _READ_FILES
             if not needs_only_store:
                 function = partial(self._stream if method.server_streaming else self._unary, method, function)
             functions[method.name] = function
@@ -125,8 +127,10 @@ class Forwarder:
         async def requests() -> AsyncIterator[bytes]:
             if method.client_streaming:
                 async for piece in request:
+                    ids.make_bare(piece)
                     yield piece.SerializeToString()
             else:
+                ids.make_bare(request)
                 yield request.SerializeToString()
 
         name = f"/{method.containing_service.full_name}/{method.name}"

@@ -8,10 +8,12 @@ from google.protobuf.empty_pb2 import Empty
 
 from sandlot import v1 as pb
 from sandlot_server.errors import InvalidArgument, NotFound
+from sandlot_server.projects import limits
 from sandlot_server.rpc.core import Core
 from sandlot_server.rpc.dispatch import Call
 from sandlot_server.rpc.streams import body_length, download, last_event_id, peek
 from sandlot_server.sandboxes.contract import SET_UP, Files
+from sandlot_server.scoping import bare
 from sandlot_server.sessions.commands import sandboxes
 from sandlot_server.sessions.reading import paging
 from sandlot_server.workspaces import archives, transfers
@@ -40,6 +42,12 @@ class SandboxService:
         call.caller.authorize_sandbox(sandbox)
         return sandbox
 
+    async def _for_command(self, sandbox_id: str, call: Call) -> pb.Sandbox:
+        """The project's limits may have narrowed since it was made."""
+        sandbox = await self._sandbox(sandbox_id, call)
+        await limits.check_sandbox(self._workspaces, self._services.directory.get(call.project), sandbox)
+        return sandbox
+
     async def _process(self, sandbox_id: str, process_id: str, call: Call) -> Background:
         return self.processes.get((await self._sandbox(sandbox_id, call)).id, process_id)
 
@@ -48,21 +56,24 @@ class SandboxService:
         async with self._workspaces.hold((await self._sandbox(sandbox_id, call)).id) as sandbox:
             yield sandbox.files
 
-    async def ListProviders(self, request: pb.ListProvidersRequest, _: Call) -> pb.ListProvidersResponse:
-        page, token = paging.slice_of(request, await self._workspaces.providers())
+    async def ListProviders(self, request: pb.ListProvidersRequest, call: Call) -> pb.ListProvidersResponse:
+        project, providers = self._services.directory.get(call.project), await self._workspaces.providers()
+        for provider in providers:
+            provider.allowed &= limits.has_provider(project, provider)
+        page, token = paging.slice_of(request, providers)
         return pb.ListProvidersResponse(providers=page, next_page_token=token)
 
-    async def CreateSandbox(self, request: pb.CreateSandboxRequest, _: Call) -> pb.Sandbox:
-        return await self._registry.spawn(lambda: self._workspaces.create_started(request.sandbox))()
+    async def CreateSandbox(self, request: pb.CreateSandboxRequest, call: Call) -> pb.Sandbox:
+        project = self._services.directory.get(call.project)
+        await limits.prepare_sandbox(self._workspaces, project, request.sandbox)
+        roots = limits.workspace_roots(project)
+        return await self._registry.spawn(lambda: self._workspaces.create_started(request.sandbox, roots))()
 
-    async def ListSandboxes(self, request: pb.ListSandboxesRequest, _: Call) -> pb.ListSandboxesResponse:
+    async def ListSandboxes(self, request: pb.ListSandboxesRequest, call: Call) -> pb.ListSandboxesResponse:
         async def entries() -> Stream[tuple[str, pb.Sandbox], None]:
-            after = request.page_token
-            while found := await self._workspaces.list(after, paging.page_size(request) + 1):
-                after = found[-1].id
-                for sandbox in found:
-                    if sandbox.owner_session_id != SET_UP:
-                        yield sandbox.id, sandbox
+            async for sandbox in self._workspaces.of_project(call.project, request.page_token):
+                if sandbox.owner_session_id != SET_UP:
+                    yield bare(sandbox.id), sandbox
 
         page, token = await paging.collect(request, entries())
         return pb.ListSandboxesResponse(sandboxes=page, next_page_token=token)
@@ -85,11 +96,11 @@ class SandboxService:
         return Empty()
 
     async def Exec(self, request: pb.ExecRequest, call: Call) -> pb.ExecResponse:
-        await self._sandbox(request.sandbox_id, call)
+        await self._for_command(request.sandbox_id, call)
         return await self.processes.exec(request)
 
     async def StartProcess(self, request: pb.StartProcessRequest, call: Call) -> pb.Process:
-        sandbox = await self._sandbox(request.sandbox_id, call)
+        sandbox = await self._for_command(request.sandbox_id, call)
         return (await self.processes.start(sandbox.id, request.process)).describe()
 
     async def ListProcesses(self, request: pb.ListProcessesRequest, call: Call) -> pb.ListProcessesResponse:

@@ -11,7 +11,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from sandlot.v1 import agent_service_pb2, environment_service_pb2, sandbox_service_pb2
+from sandlot.v1 import agent_service_pb2, environment_service_pb2, project_service_pb2, sandbox_service_pb2
 from sandlot_server.config import Config, TlsConfig
 from sandlot_server.config.address import Address
 from sandlot_server.errors import FailedPrecondition, InvalidArgument
@@ -21,6 +21,7 @@ from sandlot_server.rpc.auth import Authenticator
 from sandlot_server.rpc.core import Core, Replica
 from sandlot_server.rpc.dispatch import service_handler
 from sandlot_server.rpc.environment_service import EnvironmentService
+from sandlot_server.rpc.project_service import ProjectService
 from sandlot_server.rpc.sandbox_service import SandboxService
 
 LIVENESS = "liveness"  # a name for health checks that is SERVING even while a replica takes no work
@@ -31,7 +32,7 @@ _LAST_REPLIES_SECONDS = 2
 async def run_grpc(
     core: Core,
     config: Config,
-    token: str | None,
+    auth: Authenticator,
     listen: Address,
     private_socket: Path | None,
     replica: Replica | None = None,
@@ -48,11 +49,12 @@ async def run_grpc(
             ("grpc.keepalive_time_ms", 60_000),  # frees the watchers of callers that vanished
         ]
     )
-    auth, mask = Authenticator(token), Masker(core.services.known_secrets).text
+    mask = Masker(core.services.known_secrets).text
     sandboxes = SandboxService(core)
     servicers = {
         agent_service_pb2.DESCRIPTOR.services_by_name["AgentService"]: AgentService(core, auth),
         environment_service_pb2.DESCRIPTOR.services_by_name["EnvironmentService"]: EnvironmentService(core),
+        project_service_pb2.DESCRIPTOR.services_by_name["ProjectService"]: ProjectService(core, auth),
         sandbox_service_pb2.DESCRIPTOR.services_by_name["SandboxService"]: sandboxes,
     }
     forwarder = None

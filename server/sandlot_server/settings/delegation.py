@@ -38,7 +38,8 @@ def child_of(parent: pb.Session, name: str, profiles: Profiles) -> pb.Session:
     if child.check.command not in ("", parent.check.command):  # it runs unasked, on what the child wrote
         call = pb.ToolCall(category=pb.ToolCall.COMMAND, command=pb.Command(line=child.check.command))
         if any(
-            policy.decide(each, call, parent.cwd).action != policy.ALLOW for each in child.inherited_policies
+            policy.decide(each, call, parent.cwd).action != policy.ALLOW
+            for each in policy.policies_of(parent).values()
         ):
             raise InvalidArgument(
                 "BAD_SETTING",

@@ -21,7 +21,10 @@ from sandlot_server.masking.fields import texts
 from sandlot_server.masking.masker import MIN_SECRET_LENGTH, Masker
 from sandlot_server.models.defaults import DEFAULT_MODELS, effort_for
 from sandlot_server.models.endpoints import Endpoints
+from sandlot_server.policy.policy import policies_of
 from sandlot_server.policy.validation import validate_policy
+from sandlot_server.projects import limits
+from sandlot_server.projects.directory import Directory
 from sandlot_server.settings import choices, delegation, structured_output
 from sandlot_server.settings.profiles.library import Profiles
 from sandlot_server.settings.strategy import validate_check, validate_retry_policy
@@ -47,6 +50,7 @@ class Offerings:
     endpoints: Endpoints
     profiles: Profiles
     workspaces: Workspaces
+    directory: Directory
     environ: Mapping[str, str]  # the server's; only an adapter's `key_variable` is ever passed on
     known_secrets: tuple[str, ...]  # the server's own, masked in every session
 
@@ -107,10 +111,9 @@ def validate_session(
     check_reach(session)
     _check_skills(session)
     check_budget(adapter, session.budget)
-    for each in (session.permission_policy, *session.inherited_policies):
-        validate_policy(each, adapter)
     with suppress(*() if need_keys else (FailedPrecondition,)):
         _resolve_endpoint(server, adapter, session, secrets)
+    apply_project(server, session)
     if session.HasField("check"):
         validate_check(session.check)
     if session.HasField("retry_policy"):
@@ -122,6 +125,27 @@ def validate_session(
     if session.HasField("delegation"):
         _validate_delegation(server, session, secrets, need_keys)
     check_no_secret(session, [*server.known_secrets, *secrets.values()], "a secret")
+
+
+def apply_project(server: Offerings, session: pb.Session) -> None:
+    """Gives it its project's present policy, and holds it against that project's present limits."""
+    adapter = adapter_for(server, session.agent)
+    if owner := session.id or session.parent_session_id:  # a profile by itself is in none
+        project = server.directory.of(owner)
+        session.ClearField("project_policy")
+        if project.HasField("permission_policy"):
+            session.project_policy.CopyFrom(project.permission_policy)
+        limits.check_profile(project, session.profile)
+        has_login = server.catalog.config(adapter.id).use_login or adapter.key_variable in server.environ
+        if session.endpoint or has_login:
+            limits.check_endpoint(project, session.endpoint)
+        check_budget(adapter, project.monthly_budget, "the project's monthly_budget")
+    for name, policy in policies_of(session).items():
+        try:
+            validate_policy(policy, adapter)
+        except SandlotError as error:
+            whose = "The project's " if name == "project_policy." else ""
+            raise type(error)(error.reason, whose + error.message) from None
 
 
 def check_no_secret(settings: Message, values: Iterable[str], what: str) -> None:
@@ -311,12 +335,14 @@ def _check_skills(session: pb.Session) -> None:
         raise InvalidArgument("BAD_SETTING", f"skills[{number}] {mistake}")
 
 
-def check_budget(adapter: Adapter, budget: pb.Budget) -> None:
+def check_budget(adapter: Adapter | None, budget: pb.Budget, name: str = "budget") -> None:
     for field, value in budget.ListFields():
         number = value.ToNanoseconds() if field.name == "max_working_time" else value
         if not 0 <= number < math.inf:
             raise InvalidArgument(
-                "BAD_SETTING", f"budget.{field.name} must be zero or more. Unset, it is no bound."
+                "BAD_SETTING", f"{name}.{field.name} must be zero or more. Unset, it is no bound."
             )
-        if feature := {"max_cost_usd": Feature.COST, "max_tokens": Feature.USAGE}.get(field.name):
-            require(adapter, feature, f"budget.{field.name}")
+        if adapter and (
+            feature := {"max_cost_usd": Feature.COST, "max_tokens": Feature.USAGE}.get(field.name)
+        ):
+            require(adapter, feature, f"{name}.{field.name}")

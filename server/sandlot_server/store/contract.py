@@ -1,6 +1,6 @@
 """What every store gives: one append-only log for each session, and what is needed to read it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple, Protocol
@@ -9,6 +9,7 @@ import anyio
 
 from sandlot import v1 as pb
 from sandlot_server.errors import NotFound
+from sandlot_server.scoping import bare, project_of, scoped
 
 # A session whose id starts with this is being built or erased. It is never listed, and a restart drops it.
 DRAFT_PREFIX = "~"
@@ -44,6 +45,47 @@ class StoredSession(NamedTuple):
     session: pb.Session  # as of its latest event
 
 
+class Amounts(NamedTuple):
+    input_tokens: int = 0
+    cached_input_tokens: int = 0
+    output_tokens: int = 0
+    unpriced_tokens: int = 0
+    tool_calls: int = 0
+    working_ns: int = 0
+    cost_usd: float = 0
+
+    def plus(self, other: "Amounts") -> "Amounts":
+        return Amounts._make(ours + theirs for ours, theirs in zip(self, other, strict=True))
+
+
+class Spend(NamedTuple):
+    """One entry of the ledger. An agent that corrects its own figures makes a negative one."""
+
+    time_ns: int
+    payer: str
+    agent: str
+    model: str
+    labels: Mapping[str, str]
+    amounts: Amounts
+
+
+class Waiting(NamedTuple):
+    """An open request."""
+
+    place: tuple[int, int, int]  # in the inbox's order
+    session: pb.Session
+    event: pb.Event
+    turn: pb.Turn
+
+
+class FeedEntry(NamedTuple):
+    """One commit."""
+
+    position: int
+    deleted_id: str  # of a session, if that is what happened
+    events: list[bytes]
+
+
 @dataclass
 class Batch:
     """What is appended to one session, all or nothing."""
@@ -51,6 +93,7 @@ class Batch:
     events: list[pb.Event] = field(default_factory=list)
     contents: dict[str, bytes] = field(default_factory=dict)
     notes: dict[str, bytes] = field(default_factory=dict)  # what the core keeps beside the log, by name
+    spend: list[Spend] = field(default_factory=list)  # outlives the session
 
     def set_wake_time(self, time_ns: int | None) -> None:
         """From that time on, and not before, the session counts as unfinished. None leaves it to the log."""
@@ -86,8 +129,25 @@ class Store(Records, Protocol):
 
     async def get_session(self, session_id: str) -> pb.Session: ...
 
-    async def list_sessions(self, before: int | None, limit: int) -> Sequence[StoredSession]:
+    async def list_sessions(self, project: str, before: int | None, limit: int) -> Sequence[StoredSession]:
         """Newest first."""
+
+    async def list_waiting(self, project: str, after: Sequence[int], limit: int) -> Sequence[Waiting]:
+        """Oldest first, past the place `after`."""
+
+    async def read_feed(self, project: str, after: int, limit: int) -> Sequence[FeedEntry]:
+        """No entry can appear later at a lower position. Fewer than `limit` if they are large."""
+
+    async def feed_head(self) -> int:
+        """Every entry that is yet to be read by anybody lies past it."""
+
+    async def wait_for_feed(self, project: str, after: int) -> None:
+        """Returns when there may be more."""
+
+    async def sum_spend(
+        self, project: str | None, start_ns: int, end_ns: int, by: Sequence[str]
+    ) -> Sequence[tuple[tuple[str | int, ...], Amounts]]:
+        """By any of project, payer, agent, model, labels (as JSON) and day (since 1970); None for all."""
 
     async def existing_sessions(self, session_ids: Collection[str]) -> set[str]: ...
 
@@ -176,8 +236,28 @@ class Leases(Protocol):
 
     async def forget(self, sandbox_id: str) -> None: ...
 
+    async def agents_elsewhere(self, project: str) -> tuple[int, int]:
+        """How many the other replicas have reserved, and how many more they want."""
+
+    async def reserve_agents(self, project: str, running: int, wanted: int, limit: int) -> int:
+        """Sets and returns this replica's share of a project's limit: from `running` to `wanted`."""
+
 
 def no_such_session(session_id: str) -> NotFound:
     return NotFound(
         "SESSION_NOT_FOUND", f"There is no session {session_id!r}. ListSessions shows those there are."
     )
+
+
+async def records_of(
+    records: Records, kind: str, project: str, after: str = ""
+) -> AsyncGenerator[tuple[str, bytes], None]:
+    """Those whose keys are ids of that project, past the bare id `after`."""
+    prefix = scoped(project, " ")[:-1]
+    after = prefix + bare(after)
+    while page := await records.list_records(kind, after, 200):
+        for after, value in page:
+            if not after.startswith(prefix):
+                return
+            if project_of(after) == project:
+                yield after, value

@@ -1,25 +1,42 @@
 """What the stores have in common: the queries that every SQL dialect takes, and the newest events."""
 
 import asyncio
+import itertools
+import math
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+import anyio
+
 from sandlot import v1 as pb
+from sandlot_server.concurrency import Wakeup
 from sandlot_server.errors import AlreadyExists, FailedPrecondition, NotFound
+from sandlot_server.scoping import project_of
 from sandlot_server.store.contract import (
     DRAFT_PREFIX,
     WAKE_NOTE,
+    Amounts,
     Batch,
+    FeedEntry,
     Kind,
     Resource,
     StoredEvent,
     StoredSession,
+    Waiting,
     no_such_session,
 )
-from sandlot_server.store.index import Changes, current_session, index_events
+from sandlot_server.store.index import (
+    DAY_NS,
+    FEED_PAYLOADS,
+    PAYLOAD_NUMBERS,
+    Changes,
+    current_session,
+    index_events,
+)
 from sandlot_server.store.tails import Tails
 
 IS_DRAFT = f"s.id LIKE '{DRAFT_PREFIX}%'"
@@ -34,6 +51,7 @@ UNFINISHED_SESSIONS = f"""
     ) AND NOT EXISTS (SELECT 1 FROM notes WHERE session = s.position AND name = '{WAKE_NOTE}' AND value > ?)
 """
 
+_FEED_NUMBERS = tuple(sorted(PAYLOAD_NUMBERS[name] for name in FEED_PAYLOADS))
 _PAGE_BYTES = 2 << 20
 _PAST_ALL = 1 << 62
 
@@ -47,7 +65,10 @@ def out_of_sequence(session_id: str) -> FailedPrecondition:
 
 
 class SqlStore(ABC):
+    feed_poll_seconds = math.inf  # for what other servers commit
+
     def __init__(self) -> None:
+        self._fed: defaultdict[str, Wakeup] = defaultdict(Wakeup)  # by project
         self._tails = Tails()
         self._appending: dict[str, asyncio.Future[None]] = {}
 
@@ -66,8 +87,11 @@ class SqlStore(ABC):
         With `max_bytes`, the last column is `data`, and the rows end with the one that reaches that size.
         """
 
+    @abstractmethod
+    async def feed_head(self) -> int: ...
+
     async def append(self, session_id: str, batch: Batch) -> None:
-        changes = index_events(batch.events)
+        changes = index_events(session_id, batch.events)
         committed = self._appending[session_id] = self._commit(session_id, batch, changes)
 
         def announce(done: asyncio.Future[None]) -> None:
@@ -77,6 +101,8 @@ class SqlStore(ABC):
                 self._tails.drop(session_id)  # it may have been committed all the same
             elif changes.events and not session_id.startswith(DRAFT_PREFIX):
                 self._tails.extend(session_id, changes.events)
+            if changes.feeds:
+                self._fed[project_of(session_id)].notify()
 
         # Watchers must hear of the commit even if the caller is cancelled.
         committed.add_done_callback(announce)
@@ -107,9 +133,82 @@ class SqlStore(ABC):
             return stored.session
         raise no_such_session(session_id)
 
-    async def list_sessions(self, before: int | None, limit: int) -> Sequence[StoredSession]:
-        where = f"NOT {IS_DRAFT} AND s.position < ? ORDER BY s.position DESC LIMIT ?"
-        return await self._sessions(where, before or _PAST_ALL, limit)
+    async def list_sessions(self, project: str, before: int | None, limit: int) -> Sequence[StoredSession]:
+        where = "s.project = ? AND s.position < ? ORDER BY s.position DESC LIMIT ?"
+        return await self._sessions(where, project, before or _PAST_ALL, limit)
+
+    async def list_waiting(self, project: str, after: Sequence[int], limit: int) -> Sequence[Waiting]:
+        sql = f"""SELECT i.time_ns, i.session, i.sequence, queued.data AS turn, e.data FROM inbox i
+                  JOIN sessions s ON s.position = i.session
+                  JOIN events e ON e.session = i.session AND e.sequence = i.sequence
+                  LEFT JOIN resources t ON t.session = i.session AND t.kind = {Kind.TURN} AND t.id = e.turn_id
+                  LEFT JOIN events queued ON queued.session = i.session AND queued.sequence = t.first_sequence
+                  WHERE i.project = ? AND (i.time_ns, i.session, i.sequence) > (?, ?, ?) AND s.project <> ''
+                  ORDER BY i.time_ns, i.session, i.sequence LIMIT ?"""
+        rows = await self._rows(sql, project, *after, limit, max_bytes=_PAGE_BYTES)
+        sessions: dict[int, pb.Session] = {}
+        while missing := {row[1] for row in rows} - sessions.keys():
+            found = await self._sessions(f"s.position IN ({', '.join(map(str, missing))})")
+            sessions |= dict(found) or dict.fromkeys(missing, pb.Session())  # they were just deleted
+        return [
+            Waiting(
+                (time_ns, at, sequence),
+                sessions[at],
+                pb.Event.FromString(data),
+                pb.Event.FromString(turn or b"").turn_queued,
+            )
+            for time_ns, at, sequence, turn, data in rows
+        ]
+
+    async def read_feed(self, project: str, after: int, limit: int) -> Sequence[FeedEntry]:
+        sql = f"""SELECT f.position, f.deleted_id, coalesce(e.data, ?) AS data FROM (
+                      SELECT * FROM feed WHERE project = ? AND position > ? AND position <= ?
+                      ORDER BY position LIMIT ?
+                  ) f LEFT JOIN events e ON e.session = f.session AND e.payload IN {_FEED_NUMBERS}
+                      AND e.sequence BETWEEN f.first_sequence AND f.last_sequence
+                  ORDER BY f.position, e.sequence"""
+        values = b"", project, after, await self.feed_head()
+        rows = await self._rows(sql, *values, limit, max_bytes=_PAGE_BYTES)
+        if sum(len(row[2]) for row in rows) >= _PAGE_BYTES:  # the last commit may be cut short
+            rows = [row for row in rows if row[0] != rows[-1][0]] or await self._rows(sql, *values, 1)
+        return [
+            FeedEntry(position, deleted_id, [row[2] for row in group if row[2]])
+            for (position, deleted_id), group in itertools.groupby(rows, lambda row: (row[0], row[1]))
+        ]
+
+    async def wait_for_feed(self, project: str, after: int) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._cancel_if_fed, project, after, tasks.cancel_scope)
+            await self._fed[project].wait(anyio.current_time() + self.feed_poll_seconds)
+            tasks.cancel_scope.cancel()
+
+    async def _cancel_if_fed(self, project: str, after: int, waiting: anyio.CancelScope) -> None:
+        """For a commit that came just before the wait."""
+        sql = "SELECT 1 FROM feed WHERE project = ? AND position > ? AND position <= ? LIMIT 1"
+        if await self._rows(sql, project, after, await self.feed_head()):
+            waiting.cancel()
+
+    async def sum_spend(
+        self, project: str | None, start_ns: int, end_ns: int, by: Sequence[str]
+    ) -> Sequence[tuple[tuple[str | int, ...], Amounts]]:
+        """Whole days come from their sums, and only the rest from single entries."""
+        first_day = -(-start_ns // DAY_NS)
+        end_day = max(end_ns // DAY_NS, first_day)
+        ours, amounts = "project = ?" if project else "project <> ?", ", ".join(Amounts._fields)
+        columns = f"project, payer, agent, model, labels, {amounts}"
+        entries = (
+            f"SELECT time_ns / {DAY_NS}, {columns} FROM spend WHERE time_ns >= ? AND time_ns < ? AND {ours}"
+        )
+        sums = [f"coalesce(sum({name}), 0)" for name in Amounts._fields]
+        sql = f"""SELECT {", ".join([*by, *sums])} FROM (
+                      SELECT day, {columns} FROM daily_spend WHERE day >= ? AND day < ? AND {ours}
+                      UNION ALL {entries} UNION ALL {entries}
+                  ) spent {f"GROUP BY {', '.join(by)}" if by else ""}"""
+        spans = (first_day, end_day), (start_ns, min(first_day * DAY_NS, end_ns)), (end_day * DAY_NS, end_ns)
+        rows = await self._rows(sql, *(value for span in spans for value in (*span, project or "")))
+        return [
+            (tuple(row[: len(by)]), Amounts._make([*map(int, row[len(by) : -1]), row[-1]])) for row in rows
+        ]
 
     async def sessions_by_age(self, limit: int) -> Sequence[pb.Session]:
         where = f"NOT {IS_DRAFT} AND {IS_AT_REST} ORDER BY s.update_ns LIMIT ?"
@@ -174,8 +273,8 @@ class SqlStore(ABC):
         await self._change("DELETE FROM records WHERE kind = ? AND key = ?", kind, key)
 
     async def _sessions(self, where: str, *values: object) -> list[StoredSession]:
-        sql = f"""SELECT s.position, s.state, s.usage, s.last_sequence, s.update_ns, e.data FROM sessions s
-                  JOIN events e ON e.session = s.position AND e.sequence = s.snapshot_sequence
+        sql = f"""SELECT s.position, s.id, s.state, s.usage, s.last_sequence, s.update_ns, e.data
+                  FROM sessions s JOIN events e ON e.session = s.position AND e.sequence = s.snapshot_sequence
                   WHERE {where}"""
         rows = await self._rows(sql, *values, max_bytes=_PAGE_BYTES)
         return [StoredSession(position, current_session(data, *rest)) for position, *rest, data in rows]

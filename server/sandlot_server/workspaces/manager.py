@@ -4,7 +4,7 @@ import contextlib
 import logging
 import uuid
 import weakref
-from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple, Self, cast
@@ -23,7 +23,8 @@ from sandlot_server.sandboxes.local.sandbox import LocalProvider
 from sandlot_server.sandboxes.one_shot import run_command
 from sandlot_server.sandboxes.registry import Registry
 from sandlot_server.sandboxes.remote.provider import RemoteProvider
-from sandlot_server.store.contract import Records
+from sandlot_server.scoping import SCOPED_ID, project_of
+from sandlot_server.store.contract import Leases, Records, records_of
 from sandlot_server.workspaces import folders, settings
 from sandlot_server.workspaces.access import Access, grant_access, login_warning
 from sandlot_server.workspaces.checkpoints import NoCheckpoint, Repository
@@ -44,6 +45,7 @@ class Arrival(NamedTuple):
 
 class Workspaces:
     replica = ""  # this server's name, if there are several
+    leases: Leases | None = None  # likewise
 
     def __init__(
         self,
@@ -124,7 +126,7 @@ class Workspaces:
 
     async def _find(self, sandbox_id: str) -> pb.Sandbox | None:
         stored = (
-            await self._records.get_record(_KIND, sandbox_id) if settings.ID.fullmatch(sandbox_id) else None
+            await self._records.get_record(_KIND, sandbox_id) if SCOPED_ID.fullmatch(sandbox_id) else None
         )
         return None if stored is None else pb.Sandbox.FromString(stored)
 
@@ -181,6 +183,9 @@ class Workspaces:
     async def providers(self) -> Sequence[pb.Provider]:
         return [await self._registry.describe(name) for name in self._registry.names()]
 
+    def provider_names(self) -> Sequence[str]:
+        return self._registry.names()
+
     def check_provider(self, name: str) -> None:
         self._registry.require_allowed(name)
 
@@ -189,13 +194,20 @@ class Workspaces:
         return await self._registry.describe(name or await self._registry.default())
 
     async def create(
-        self, sandbox: pb.Sandbox, *, cwd: str = "", owner: str = "", built: bool = False
+        self,
+        sandbox: pb.Sandbox,
+        *,
+        cwd: str = "",
+        owner: str = "",
+        built: bool = False,
+        roots: Sequence[Path] | None = None,
     ) -> pb.Sandbox:
         """Checks and records it; `open` starts it. The same id with the same content is the same sandbox.
 
         With `built`, its files are an environment's, which must be at the same path wherever they are copied.
+        `roots` narrow where `cwd` may be.
         """
-        if sandbox.id and not settings.ID.fullmatch(sandbox.id):
+        if sandbox.id and not SCOPED_ID.fullmatch(sandbox.id):
             raise InvalidArgument("BAD_ID", "A sandbox's id is up to 128 letters, digits, `-` and `_`.")
         if cwd and sandbox.workspace and cwd != sandbox.workspace:
             raise InvalidArgument("BAD_CWD", "cwd and sandbox.workspace differ. Set only one of them.")
@@ -211,7 +223,9 @@ class Workspaces:
             record.workspace = cwd
             cast(Remote, self._registry.get(name)).settle(record)
         elif cwd:
-            record.workspace = str(settings.resolve_workspace(cwd, provider, self._config, self.site))
+            record.workspace = str(
+                settings.resolve_workspace(cwd, provider, self.site, project_of(record.id), roots)
+            )
             if isinstance(local := self._registry.get(name), LocalProvider):
                 local.check_workspace(record)
         else:
@@ -233,10 +247,10 @@ class Workspaces:
                     raise
         return await self._with_state(record)
 
-    async def create_started(self, sandbox: pb.Sandbox) -> pb.Sandbox:
+    async def create_started(self, sandbox: pb.Sandbox, roots: Sequence[Path] | None = None) -> pb.Sandbox:
         """A new one that cannot start is not kept."""
         is_retry = await self._find(sandbox.id) is not None
-        record = await self.create(sandbox)
+        record = await self.create(sandbox, roots=roots)
         try:
             await self._connect(record.id)
         except Exception:
@@ -276,6 +290,10 @@ class Workspaces:
         """In the order of their ids."""
         stored = await self._records.list_records(_KIND, after, limit)
         return [await self._with_state(pb.Sandbox.FromString(value)) for _, value in stored]
+
+    async def of_project(self, project: str, after: str = "") -> AsyncGenerator[pb.Sandbox, None]:
+        async for _, value in records_of(self._records, _KIND, project, after):
+            yield await self._with_state(pb.Sandbox.FromString(value))
 
     async def open(self, sandbox_id: str, session_id: str = "") -> Sandbox:
         """Starts it for a live session, until `release`. The result is good until it is next suspended."""

@@ -19,7 +19,7 @@ from sandlot_server.errors import (
 from sandlot_server.sandboxes.commands import shell_argv
 from sandlot_server.sandboxes.contract import Command
 from sandlot_server.sandboxes.one_shot import MAX_OUTPUT_BYTES, run_command
-from sandlot_server.workspaces import settings
+from sandlot_server.scoping import ID
 from sandlot_server.workspaces.background import Background, Spawn, notices_into
 from sandlot_server.workspaces.manager import Workspaces
 
@@ -134,7 +134,7 @@ class Processes:
 
 def _validated(sandbox_id: str, given: pb.Process) -> pb.Process:
     terminal = given.terminal if given.HasField("terminal") else None
-    if given.id and not settings.ID.fullmatch(given.id):
+    if given.id and not ID.fullmatch(given.id):
         raise InvalidArgument("BAD_ID", "A process's id is up to 128 letters, digits, `-` and `_`.")
     if given.command and given.argv:
         raise _invalid("Give either `command` or `argv`, not both.")

@@ -2,8 +2,8 @@
 
 import math
 import os
-import re
 import stat
+from collections.abc import Sequence
 from pathlib import Path
 
 from sandlot import v1 as pb
@@ -11,9 +11,9 @@ from sandlot_server.config.schema import MIB, SandboxesConfig
 from sandlot_server.errors import FailedPrecondition, InvalidArgument, PermissionDenied
 from sandlot_server.sandboxes.contract import Site
 from sandlot_server.sandboxes.hosts import HostPattern
+from sandlot_server.sandboxes.local import git_layout
+from sandlot_server.scoping import project_of
 from sandlot_server.workspaces.folders import maker_of
-
-ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
 _POD_MEMORY_BYTES = 4096 * MIB
 _MAX_HOSTS = 1000
@@ -97,21 +97,30 @@ def _check_network(sandbox: pb.Sandbox, provider: pb.Provider) -> None:
         HostPattern.parse(host)
 
 
-def resolve_workspace(cwd: str, provider: pb.Provider, config: SandboxesConfig, site: Site) -> Path:
-    """The real path of a folder of this machine that may be used."""
+def resolve_workspace(
+    cwd: str, provider: pb.Provider, site: Site, project: str, own_roots: Sequence[Path] | None
+) -> Path:
+    """The real path of a folder of this machine that may be used. `own_roots` are the project's."""
     shown = repr(cwd[:300])
     if not Path(cwd).is_absolute() or "\0" in cwd:
         raise InvalidArgument("BAD_CWD", f"cwd {shown} is not absolute. Give its full path on the server.")
     folder = Path(os.path.realpath(cwd))
-    roots = config.workspace_roots
     managed = maker_of(site, folder)
     # Before looking at the folder, so that the answer tells nothing of what lies outside the roots.
-    if roots is not None and not managed and not any(folder.is_relative_to(root.resolve()) for root in roots):
-        choices = f"a folder under {', '.join(map(str, roots))}, or " if roots else ""
+    if managed and project_of(managed) != project:
         raise PermissionDenied(
-            "CWD_NOT_ALLOWED",
-            f"cwd {shown} is outside sandboxes.workspace_roots. Use {choices}no cwd for an empty folder.",
+            "CWD_NOT_ALLOWED", f"cwd {shown} belongs to another project. Use one of yours."
         )
+    if not managed:
+        _require_within(folder, own_roots, f"cwd {shown} is outside the project's workspace_roots.")
+        _require_within(
+            folder, site.config.workspace_roots, f"cwd {shown} is outside sandboxes.workspace_roots."
+        )
+        repository = git_layout.around(site, folder) if own_roots else git_layout.Repository()
+        for shared in (*repository.checkouts, *repository.git_folders):  # a sandbox would get these too
+            _require_within(
+                shared, own_roots, f"cwd {shown} is in a repository that leaves the project's roots."
+            )
     try:
         cause = "" if stat.S_ISDIR(folder.stat().st_mode) else "is not a folder"
     except FileNotFoundError:
@@ -129,3 +138,9 @@ def resolve_workspace(cwd: str, provider: pb.Provider, config: SandboxesConfig, 
             "CWD_NOT_ALLOWED", f"cwd {shown} belongs to the server or the system. Use a project's folder."
         )
     return folder
+
+
+def _require_within(folder: Path, roots: Sequence[Path] | None, cause: str) -> None:
+    if roots is not None and not any(folder.is_relative_to(root.resolve()) for root in roots):
+        choices = f"a folder under {', '.join(map(str, roots))}, or " if roots else ""
+        raise PermissionDenied("CWD_NOT_ALLOWED", f"{cause} Use {choices}no cwd for an empty folder.")

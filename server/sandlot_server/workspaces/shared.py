@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import cast
@@ -36,6 +36,8 @@ def _left_on(replica: str) -> str:
 
 
 class SharedWorkspaces(Workspaces):
+    leases: Leases
+
     def __init__(
         self,
         config: SandboxesConfig,
@@ -77,12 +79,18 @@ class SharedWorkspaces(Workspaces):
         return Arrival(self.leases.name, record.workspace, remade.time_ns if remade else 0)
 
     async def create(
-        self, sandbox: pb.Sandbox, *, cwd: str = "", owner: str = "", built: bool = False
+        self,
+        sandbox: pb.Sandbox,
+        *,
+        cwd: str = "",
+        owner: str = "",
+        built: bool = False,
+        roots: Sequence[Path] | None = None,
     ) -> pb.Sandbox:
         if sandbox.id:
             async with self._lock(sandbox.id):
                 await self._erase_if_deleted(sandbox.id)  # or it would inherit an earlier one's files
-        return await super().create(sandbox, cwd=cwd, owner=owner, built=built)
+        return await super().create(sandbox, cwd=cwd, owner=owner, built=built, roots=roots)
 
     async def suspend(self, sandbox_id: str) -> pb.Sandbox:
         await self.lease((await self._load(sandbox_id)).id)

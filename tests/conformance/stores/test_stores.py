@@ -139,8 +139,8 @@ async def test_a_session_is_as_its_latest_events_leave_it(store):
 async def test_sessions_are_listed_by_creation_and_by_age(store):
     logs = [await Log(store, name).create(state="IDLE" if name == "c" else "SUSPENDED") for name in "bacd"]
     await logs[0].add(notice())
-    first = await store.list_sessions(None, 3)
-    rest = await store.list_sessions(first[-1].position, 3)
+    first = await store.list_sessions("default", None, 3)
+    rest = await store.list_sessions("default", first[-1].position, 3)
     assert [[each.session.id for each in page] for page in (first, rest)] == [["d", "c", "a"], ["b"]]
     assert [each.id for each in await store.sessions_by_age(9)] == ["a", "d", "b"]
 
@@ -208,7 +208,7 @@ async def test_contents_and_notes_belong_to_their_session(store):
 async def test_a_draft_is_unlisted_until_it_is_published(store):
     await Log(store, "taken").create()
     await (await Log(store, "~draft").create(state="IDLE")).add(notice("early"))
-    assert (len(await store.list_sessions(None, 9)), await store.unfinished_sessions(0)) == (1, [])
+    assert (len(await store.list_sessions("default", None, 9)), await store.unfinished_sessions(0)) == (1, [])
     with refusal("SESSION_EXISTS"):
         await store.publish("~draft", "taken")
     await store.publish("~draft", "s")

@@ -13,6 +13,7 @@ from sandlot._retry import Backoff, Silence, typed
 from sandlot._target import Target
 from sandlot.v1.agent_service_pb2_grpc import AgentServiceStub
 from sandlot.v1.environment_service_pb2_grpc import EnvironmentServiceStub
+from sandlot.v1.project_service_pb2_grpc import ProjectServiceStub
 from sandlot.v1.sandbox_service_pb2_grpc import SandboxServiceStub
 
 ATTEMPT_SECONDS = 120
@@ -42,7 +43,11 @@ class Calls:
         self.retry_for = retry_for
         self.silence = silence
         self.max_request_bytes = max_request_bytes
-        self.metadata = (("authorization", f"Bearer {target.token}"),) if target.token else ()
+        headers = {
+            "authorization": target.token and f"Bearer {target.token}",
+            "sandlot-project": target.project,
+        }
+        self.metadata = tuple((name, value) for name, value in headers.items() if value)
         self._closed = False
         self._readers: weakref.WeakSet[runtime.Reader[Any]] = weakref.WeakSet()
         self._watches = 0  # that have reached the server
@@ -67,6 +72,7 @@ class Calls:
             self.channel = runtime.insecure_channel(target.address, options)
         self.agents = AgentServiceStub(self.channel)
         self.environments = EnvironmentServiceStub(self.channel)
+        self.projects = ProjectServiceStub(self.channel)
         self.sandboxes = SandboxServiceStub(self.channel)
 
     @property

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import asynccontextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self, Unpack
@@ -11,6 +11,8 @@ from sandlot import _fields, _inputs, _tools
 from sandlot import v1 as pb
 from sandlot._async import runtime
 from sandlot._async.calls import Calls
+from sandlot._async.environments import EnvironmentCalls
+from sandlot._async.projects import ProjectCalls
 from sandlot._async.sandbox import Sandbox
 from sandlot._async.session import Session
 from sandlot._embedded import EmbeddedServer
@@ -27,6 +29,7 @@ def connect(
     *,
     token: str | None = None,
     tls: Tls | None = None,
+    project: str | None = None,
     retry_for: float | None = None,
     silence: float = SILENCE_SECONDS,
     max_request_bytes: int = MAX_REQUEST_BYTES,
@@ -34,10 +37,11 @@ def connect(
     """A client of the server at `address`, else at SANDLOT_ADDRESS, else on this machine.
 
     The token is `token`, else SANDLOT_TOKEN, else, for an address on this machine only, the local server's.
+    A key has its own project. For the main token it is `project`, else SANDLOT_PROJECT, else `default`.
     Calls are retried while the server is out of reach, for `retry_for` seconds: by default 30, or an hour
     while the client watches a session. A watch that hears nothing for `silence` seconds connects anew.
     """
-    return Client(Calls(Target.find(address, token, tls), retry_for, silence, max_request_bytes))
+    return Client(Calls(Target.find(address, token, tls, project), retry_for, silence, max_request_bytes))
 
 
 @asynccontextmanager
@@ -79,7 +83,7 @@ async def inside(
         tunnel.stop()
 
 
-class Client:
+class Client(EnvironmentCalls, ProjectCalls):
     """Made by `connect`, `embedded` or `inside`."""
 
     def __init__(self, calls: Calls) -> None:
@@ -243,55 +247,6 @@ class Client:
                 raise
             return await self.session(first.id)  # an earlier attempt arrived, and its reply was lost
         return Session(self._calls, info)
-
-    async def create_environment(
-        self, id: str | None = None, *, git_url: str, **settings: Unpack[_inputs.EnvironmentSettings]
-    ) -> pb.Environment:
-        """Takes the fields of `sandlot.v1.Environment`. The same id and settings again change nothing."""
-        environment = _inputs.environment({"id": id or _inputs.new_id(), "git_url": git_url, **settings})
-        request = pb.CreateEnvironmentRequest(environment=environment)
-        return await self._calls.unary(self._calls.environments.CreateEnvironment, request)
-
-    async def environment(self, environment_id: str) -> pb.Environment:
-        request = pb.GetEnvironmentRequest(id=environment_id)
-        return await self._calls.unary(self._calls.environments.GetEnvironment, request)
-
-    async def environments(self) -> AsyncIterator[pb.Environment]:
-        method = self._calls.environments.ListEnvironments
-        async for page in self._calls.pages(method, pb.ListEnvironmentsRequest()):
-            for environment in page.environments:
-                yield environment
-
-    async def update_environment(
-        self, environment_id: str, *, git_url: str = "", **settings: Unpack[_inputs.EnvironmentSettings]
-    ) -> pb.Environment:
-        """Replaces the fields that are given, even with empty values; all others stay."""
-        fields: dict[str, Any] = {**settings, "git_url": git_url} if git_url else {**settings}
-        request = pb.UpdateEnvironmentRequest(id=environment_id, environment=_inputs.environment(fields))
-        request.update_mask.paths.extend(fields)
-        return await self._calls.unary(self._calls.environments.UpdateEnvironment, request)
-
-    async def delete_environment(self, environment_id: str) -> None:
-        request = pb.DeleteEnvironmentRequest(id=environment_id)
-        await self._calls.delete(self._calls.environments.DeleteEnvironment, request)
-
-    async def build_environment(
-        self, environment_id: str, on_output: Callable[[str], object] | None = None
-    ) -> pb.Build:
-        """Builds it anew. A build that fails raises FailedPrecondition, and leaving cancels it."""
-        request, build = pb.BuildEnvironmentRequest(id=environment_id), pb.Build()
-        stream = self._calls.resuming(self._calls.environments.BuildEnvironment, request, heartbeats=True)
-        async with aclosing(stream) as responses:
-            async for response in responses:
-                if on_output and response.output:
-                    on_output(response.output)
-                build = response.build
-        return build
-
-    async def cancel_build(self, environment_id: str) -> None:
-        await self._calls.unary(
-            self._calls.environments.CancelBuild, pb.CancelBuildRequest(id=environment_id)
-        )
 
     async def providers(self) -> AsyncIterator[pb.Provider]:
         """The kinds of sandbox, with what each enforces and whether it works on the server."""

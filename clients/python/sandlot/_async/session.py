@@ -366,8 +366,9 @@ class Session:
             self._stub.GetTurn, pb.GetTurnRequest(session_id=self.id, turn_id=turn_id)
         )
 
-    async def turns(self) -> AsyncIterator[pb.Turn]:
-        async for page in self._calls.pages(self._stub.ListTurns, pb.ListTurnsRequest(session_id=self.id)):
+    async def turns(self, *, page_size: int = 0) -> AsyncIterator[pb.Turn]:
+        request = pb.ListTurnsRequest(session_id=self.id, page_size=page_size)
+        async for page in self._calls.pages(self._stub.ListTurns, request):
             for turn in page.turns:
                 yield turn
 

@@ -3,7 +3,7 @@
 
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self, Unpack
@@ -14,6 +14,8 @@ from sandlot._embedded import EmbeddedServer
 from sandlot._errors import AlreadyExists
 from sandlot._sync import runtime
 from sandlot._sync.calls import Calls
+from sandlot._sync.environments import EnvironmentCalls
+from sandlot._sync.projects import ProjectCalls
 from sandlot._sync.sandbox import Sandbox
 from sandlot._sync.session import Session
 from sandlot._target import StrPath, Target, Tls
@@ -28,6 +30,7 @@ def connect(
     *,
     token: str | None = None,
     tls: Tls | None = None,
+    project: str | None = None,
     retry_for: float | None = None,
     silence: float = SILENCE_SECONDS,
     max_request_bytes: int = MAX_REQUEST_BYTES,
@@ -35,10 +38,11 @@ def connect(
     """A client of the server at `address`, else at SANDLOT_ADDRESS, else on this machine.
 
     The token is `token`, else SANDLOT_TOKEN, else, for an address on this machine only, the local server's.
+    A key has its own project. For the main token it is `project`, else SANDLOT_PROJECT, else `default`.
     Calls are retried while the server is out of reach, for `retry_for` seconds: by default 30, or an hour
     while the client watches a session. A watch that hears nothing for `silence` seconds connects anew.
     """
-    return Client(Calls(Target.find(address, token, tls), retry_for, silence, max_request_bytes))
+    return Client(Calls(Target.find(address, token, tls, project), retry_for, silence, max_request_bytes))
 
 
 @contextmanager
@@ -80,7 +84,7 @@ def inside(
         tunnel.stop()
 
 
-class Client:
+class Client(EnvironmentCalls, ProjectCalls):
     """Made by `connect`, `embedded` or `inside`."""
 
     def __init__(self, calls: Calls) -> None:
@@ -237,52 +241,6 @@ class Client:
                 raise
             return self.session(first.id)  # an earlier attempt arrived, and its reply was lost
         return Session(self._calls, info)
-
-    def create_environment(
-        self, id: str | None = None, *, git_url: str, **settings: Unpack[_inputs.EnvironmentSettings]
-    ) -> pb.Environment:
-        """Takes the fields of `sandlot.v1.Environment`. The same id and settings again change nothing."""
-        environment = _inputs.environment({"id": id or _inputs.new_id(), "git_url": git_url, **settings})
-        request = pb.CreateEnvironmentRequest(environment=environment)
-        return self._calls.unary(self._calls.environments.CreateEnvironment, request)
-
-    def environment(self, environment_id: str) -> pb.Environment:
-        request = pb.GetEnvironmentRequest(id=environment_id)
-        return self._calls.unary(self._calls.environments.GetEnvironment, request)
-
-    def environments(self) -> Iterator[pb.Environment]:
-        method = self._calls.environments.ListEnvironments
-        for page in self._calls.pages(method, pb.ListEnvironmentsRequest()):
-            yield from page.environments
-
-    def update_environment(
-        self, environment_id: str, *, git_url: str = "", **settings: Unpack[_inputs.EnvironmentSettings]
-    ) -> pb.Environment:
-        """Replaces the fields that are given, even with empty values; all others stay."""
-        fields: dict[str, Any] = {**settings, "git_url": git_url} if git_url else {**settings}
-        request = pb.UpdateEnvironmentRequest(id=environment_id, environment=_inputs.environment(fields))
-        request.update_mask.paths.extend(fields)
-        return self._calls.unary(self._calls.environments.UpdateEnvironment, request)
-
-    def delete_environment(self, environment_id: str) -> None:
-        request = pb.DeleteEnvironmentRequest(id=environment_id)
-        self._calls.delete(self._calls.environments.DeleteEnvironment, request)
-
-    def build_environment(
-        self, environment_id: str, on_output: Callable[[str], object] | None = None
-    ) -> pb.Build:
-        """Builds it anew. A build that fails raises FailedPrecondition, and leaving cancels it."""
-        request, build = pb.BuildEnvironmentRequest(id=environment_id), pb.Build()
-        stream = self._calls.resuming(self._calls.environments.BuildEnvironment, request, heartbeats=True)
-        with closing(stream) as responses:
-            for response in responses:
-                if on_output and response.output:
-                    on_output(response.output)
-                build = response.build
-        return build
-
-    def cancel_build(self, environment_id: str) -> None:
-        self._calls.unary(self._calls.environments.CancelBuild, pb.CancelBuildRequest(id=environment_id))
 
     def providers(self) -> Iterator[pb.Provider]:
         """The kinds of sandbox, with what each enforces and whether it works on the server."""

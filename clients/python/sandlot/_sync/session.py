@@ -356,8 +356,9 @@ class Session:
     def turn(self, turn_id: str) -> pb.Turn:
         return self._calls.unary(self._stub.GetTurn, pb.GetTurnRequest(session_id=self.id, turn_id=turn_id))
 
-    def turns(self) -> Iterator[pb.Turn]:
-        for page in self._calls.pages(self._stub.ListTurns, pb.ListTurnsRequest(session_id=self.id)):
+    def turns(self, *, page_size: int = 0) -> Iterator[pb.Turn]:
+        request = pb.ListTurnsRequest(session_id=self.id, page_size=page_size)
+        for page in self._calls.pages(self._stub.ListTurns, request):
             yield from page.turns
 
     def items(self, *, turn_id: str = "") -> Iterator[pb.Item]:

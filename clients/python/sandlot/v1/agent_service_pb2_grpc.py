@@ -541,7 +541,7 @@ class AgentServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CreateToken(self, request, context):
-        """Makes a token with fewer rights. Only the main token may call it.
+        """Makes a token with fewer rights than its caller. A token cannot make another.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

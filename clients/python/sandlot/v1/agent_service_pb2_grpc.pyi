@@ -141,7 +141,7 @@ class AgentServiceStub:
     AnswerToolRequest: _grpc.UnaryUnaryMultiCallable[_tool_pb2.AnswerToolRequestRequest, _tool_pb2.ToolRequest]
     """Gives a tool's result to the agent. The first answer wins, as for a permission request."""
     CreateToken: _grpc.UnaryUnaryMultiCallable[_token_pb2.CreateTokenRequest, _token_pb2.Token]
-    """Makes a token with fewer rights. Only the main token may call it."""
+    """Makes a token with fewer rights than its caller. A token cannot make another."""
 
 @_typing.type_check_only
 class AgentServiceAsyncStub(AgentServiceStub):
@@ -241,7 +241,7 @@ class AgentServiceAsyncStub(AgentServiceStub):
     AnswerToolRequest: _aio.UnaryUnaryMultiCallable[_tool_pb2.AnswerToolRequestRequest, _tool_pb2.ToolRequest]  # type: ignore[assignment]
     """Gives a tool's result to the agent. The first answer wins, as for a permission request."""
     CreateToken: _aio.UnaryUnaryMultiCallable[_token_pb2.CreateTokenRequest, _token_pb2.Token]  # type: ignore[assignment]
-    """Makes a token with fewer rights. Only the main token may call it."""
+    """Makes a token with fewer rights than its caller. A token cannot make another."""
 
 class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
     """Drives coding agents. Commands are short calls that return once their effect is stored, and watching is a
@@ -578,6 +578,6 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _token_pb2.CreateTokenRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_token_pb2.Token, _abc.Awaitable[_token_pb2.Token]]:
-        """Makes a token with fewer rights. Only the main token may call it."""
+        """Makes a token with fewer rights than its caller. A token cannot make another."""
 
 def add_AgentServiceServicer_to_server(servicer: AgentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -143,7 +143,7 @@ class Sandbox(_message.Message):
     MEMORY_KILLS_FIELD_NUMBER: _builtins.int
     MOUNT_PATH_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """Unique on the server: up to 128 letters, digits, `-` and `_`. Made up if unset."""
+    """Unique in its project: up to 128 letters, digits, `-` and `_`. Made up if unset."""
     provider: _builtins.str
     """What provides it; the server's default if unset. `host` isolates nothing."""
     image: _builtins.str

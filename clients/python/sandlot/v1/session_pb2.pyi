@@ -196,8 +196,9 @@ class Session(_message.Message):
     INHERITED_POLICIES_FIELD_NUMBER: _builtins.int
     BASE_COMMIT_FIELD_NUMBER: _builtins.int
     GIT_URL_FIELD_NUMBER: _builtins.int
+    PROJECT_POLICY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """Unique on the server: up to 128 letters, digits, `-` and `_`. Made up if unset. Choose one to make a
+    """Unique in its project: up to 128 letters, digits, `-` and `_`. Made up if unset. Choose one to make a
     retry safe: the same id with the same content returns the same session.
     """
     agent: _builtins.str
@@ -344,6 +345,10 @@ class Session(_message.Message):
         strictest decides each call.
         """
 
+    @_builtins.property
+    def project_policy(self) -> _permission_pb2.PermissionPolicy:
+        """The policy of its project, if that has one. Of this and its own, the stricter decides each call."""
+
     def __init__(
         self,
         *,
@@ -388,10 +393,11 @@ class Session(_message.Message):
         inherited_policies: _abc.Iterable[_permission_pb2.PermissionPolicy] | None = ...,
         base_commit: _builtins.str = ...,
         git_url: _builtins.str = ...,
+        project_policy: _permission_pb2.PermissionPolicy | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "check", b"check", "create_time", b"create_time", "delegation", b"delegation", "error", b"error", "own_choice", b"own_choice", "permission_policy", b"permission_policy", "retry_policy", b"retry_policy", "sandbox", b"sandbox", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "check", b"check", "create_time", b"create_time", "delegation", b"delegation", "error", b"error", "own_choice", b"own_choice", "permission_policy", b"permission_policy", "project_policy", b"project_policy", "retry_policy", b"retry_policy", "sandbox", b"sandbox", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "base_commit", b"base_commit", "budget", b"budget", "check", b"check", "checkpoints_off", b"checkpoints_off", "create_time", b"create_time", "cwd", b"cwd", "delegation", b"delegation", "effort", b"effort", "endpoint", b"endpoint", "env", b"env", "environment", b"environment", "error", b"error", "forked_from", b"forked_from", "git_url", b"git_url", "id", b"id", "include_raw", b"include_raw", "inherited_policies", b"inherited_policies", "labels", b"labels", "last_sequence", b"last_sequence", "left_out", b"left_out", "mcp_servers", b"mcp_servers", "mode", b"mode", "model", b"model", "own_choice", b"own_choice", "parent_session_id", b"parent_session_id", "permission_policy", b"permission_policy", "profile", b"profile", "ref", b"ref", "retry_policy", b"retry_policy", "sandbox", b"sandbox", "sandbox_id", b"sandbox_id", "secret_names", b"secret_names", "secrets", b"secrets", "skills", b"skills", "state", b"state", "system_prompt", b"system_prompt", "tools", b"tools", "trust_workspace", b"trust_workspace", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "base_commit", b"base_commit", "budget", b"budget", "check", b"check", "checkpoints_off", b"checkpoints_off", "create_time", b"create_time", "cwd", b"cwd", "delegation", b"delegation", "effort", b"effort", "endpoint", b"endpoint", "env", b"env", "environment", b"environment", "error", b"error", "forked_from", b"forked_from", "git_url", b"git_url", "id", b"id", "include_raw", b"include_raw", "inherited_policies", b"inherited_policies", "labels", b"labels", "last_sequence", b"last_sequence", "left_out", b"left_out", "mcp_servers", b"mcp_servers", "mode", b"mode", "model", b"model", "own_choice", b"own_choice", "parent_session_id", b"parent_session_id", "permission_policy", b"permission_policy", "profile", b"profile", "project_policy", b"project_policy", "ref", b"ref", "retry_policy", b"retry_policy", "sandbox", b"sandbox", "sandbox_id", b"sandbox_id", "secret_names", b"secret_names", "secrets", b"secrets", "skills", b"skills", "state", b"state", "system_prompt", b"system_prompt", "tools", b"tools", "trust_workspace", b"trust_workspace", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -20,8 +20,9 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Token(_message.Message):
-    """A bearer token with fewer rights than the server's main one, to hand to a browser or another service.
-    The server does not store it. It works until it expires, its session is deleted or the main token changes.
+    """A bearer token with fewer rights than its maker, to hand to a browser or another service.
+    The server does not store it. It works until it expires, its session or the key that made it is
+    deleted, or the main token changes.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -143,6 +143,7 @@ class Turn(_message.Message):
     CHECK_RESULT_FIELD_NUMBER: _builtins.int
     TRUNCATED_FIELD_NUMBER: _builtins.int
     FILE_CHANGES_FIELD_NUMBER: _builtins.int
+    CREATED_BY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the session: up to 128 letters, digits, `-` and `_`. Made up if unset. Choose one to make a
     retry safe: the same id with the same content returns the same turn, and runs nothing again.
@@ -171,6 +172,8 @@ class Turn(_message.Message):
     """The agent's last message, once the turn has ended."""
     output_json: _builtins.str
     """The value that met `output_schema_json`, once the turn has completed."""
+    created_by: _builtins.str
+    """Who asked for it, and so pays: `main`, a key's id, or a JWT's subject. A token stands for its maker."""
     @_builtins.property
     def attachments(self) -> _containers.RepeatedCompositeFieldContainer[_content_pb2.Attachment]:
         """Images and files that go with the prompt."""
@@ -248,10 +251,11 @@ class Turn(_message.Message):
         check_result: _strategy_pb2.CheckResult | None = ...,
         truncated: _abc.Iterable[_content_pb2.Truncation] | None = ...,
         file_changes: _abc.Iterable[_item_pb2.FileChange] | None = ...,
+        created_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries", "budget", b"budget", "check", b"check", "check_result", b"check_result", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "max_output_retries", b"max_output_retries", "start_time", b"start_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries", "allow_empty_workspace", b"allow_empty_workspace", "attachments", b"attachments", "budget", b"budget", "check", b"check", "check_result", b"check_result", "compact", b"compact", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "fail_if_busy", b"fail_if_busy", "file_changes", b"file_changes", "id", b"id", "max_output_retries", b"max_output_retries", "output_json", b"output_json", "output_schema_json", b"output_schema_json", "output_text", b"output_text", "prompt", b"prompt", "session_id", b"session_id", "start_time", b"start_time", "state", b"state", "stop_reason", b"stop_reason", "truncated", b"truncated", "usage", b"usage", "variables", b"variables"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries", "allow_empty_workspace", b"allow_empty_workspace", "attachments", b"attachments", "budget", b"budget", "check", b"check", "check_result", b"check_result", "compact", b"compact", "create_time", b"create_time", "created_by", b"created_by", "end_time", b"end_time", "error", b"error", "fail_if_busy", b"fail_if_busy", "file_changes", b"file_changes", "id", b"id", "max_output_retries", b"max_output_retries", "output_json", b"output_json", "output_schema_json", b"output_schema_json", "output_text", b"output_text", "prompt", b"prompt", "session_id", b"session_id", "start_time", b"start_time", "state", b"state", "stop_reason", b"stop_reason", "truncated", b"truncated", "usage", b"usage", "variables", b"variables"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_output_retries: _TypeAlias = _typing.Literal["max_output_retries"]  # noqa: Y015
     _WhichOneofArgType__max_output_retries: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries"]  # noqa: Y015

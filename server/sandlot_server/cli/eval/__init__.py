@@ -92,7 +92,12 @@ def evaluate(
 
     async def work() -> None:
         connecting = (
-            aio.connect(server.address, token=server.token, retry_for=options.FIRST_CONTACT_SECONDS)
+            aio.connect(
+                server.address,
+                token=server.token,
+                project=server.project,
+                retry_for=options.FIRST_CONTACT_SECONDS,
+            )
             if server.address
             else aio.embedded(config=config or suite.config)
         )

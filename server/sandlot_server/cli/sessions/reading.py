@@ -1,15 +1,18 @@
 """The commands that change nothing."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC
 from typing import Annotated, Literal
 
 import click
 
+import sandlot
 from sandlot import v1 as pb
+from sandlot_server.cli.inbox import summary
 from sandlot_server.cli.options import Json, Server, not_empty, pairs
 from sandlot_server.cli.parsing import Option
-from sandlot_server.cli.screen import print_json, print_list, print_table, usage_summary, word
+from sandlot_server.cli.screen import ago, dollars, print_json, print_list, print_table, usage_summary, word
 from sandlot_server.cli.sessions.finding import SessionId, opened
 from sandlot_server.cli.transcript import Transcript
 
@@ -32,12 +35,32 @@ def list_sessions(
     """List sessions, newest first."""
 
     def row(it: pb.Session) -> Sequence[object]:
-        return it.id, it.agent, word(it, "state"), _updated(it), it.cwd
+        title = title_of(client, it)
+        return (
+            it.id,
+            it.agent,
+            word(it, "state"),
+            ago(it.update_time),
+            dollars(it.usage),
+            title,
+            waiting.get(it.id, ""),
+        )
 
     with server.connect() as client:
         labels = pairs(label, "--label")
         found = client.sessions(state=state and state.upper(), labels=labels, parent_session_id=parent)
-        print_list(found, ("ID", "AGENT", "STATE", "UPDATED", "WORKSPACE"), row, as_json)
+        waiting = {} if as_json else {it.session_id: summary(it) for it in reversed(list(client.inbox()))}
+        print_list(
+            found, ("ID", "AGENT", "STATE", "UPDATED", "COST", "TITLE", "WAITING"), row, as_json, (5, 6)
+        )
+
+
+def title_of(client: sandlot.Client, info: pb.Session) -> str:
+    """Its label `title`, or else the start of its first prompt."""
+    with suppress(sandlot.NotFound):
+        title = info.labels.get("title") or next(client.session(info.id).turns(page_size=1), pb.Turn()).prompt
+        return title.strip().partition("\n")[0][:80]
+    return ""
 
 
 def show(*, session_id: SessionId, verbose: Verbose = False, as_json: Json = False, server: Server) -> None:

@@ -9,6 +9,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from sandlot import v1 as pb
 from sandlot_server.errors import NotFound
+from sandlot_server.scoping import DEFAULT, bare, project_of
 from sandlot_server.store.contract import Store
 
 
@@ -37,10 +38,8 @@ class Cursor(msgspec.Struct, frozen=True):
     time_ns: int
 
     @classmethod
-    def at(cls, event: pb.Event) -> Self:
-        return cls(
-            type_of(event), event.session_id, event.turn_id, event.sequence, event.time.ToNanoseconds()
-        )
+    def at(cls, session_id: str, event: pb.Event) -> Self:
+        return cls(type_of(event), session_id, event.turn_id, event.sequence, event.time.ToNanoseconds())
 
     @property
     def key(self) -> str:
@@ -53,7 +52,9 @@ class Cursor(msgspec.Struct, frozen=True):
 
     async def body(self, store: Store) -> bytes:
         """Of a session that has been deleted, only the ids are left to tell."""
-        data: dict[str, Any] = {"sessionId": self.session_id, "turnId": self.turn_id}
+        data: dict[str, Any] = {"sessionId": bare(self.session_id), "turnId": self.turn_id}
+        if (project := project_of(self.session_id)) != DEFAULT:
+            data["project"] = project
         try:
             session = await store.get_session(self.session_id)
             if session.create_time.ToNanoseconds() <= self.time_ns:  # else its id has been used again
@@ -67,7 +68,7 @@ class Cursor(msgspec.Struct, frozen=True):
     async def _event(self, store: Store) -> pb.Event:
         for stored in await store.read(self.session_id, self.sequence - 1, 1, 1):
             event = pb.Event.FromString(stored.data)
-            if Cursor.at(event) != self:
+            if Cursor.at(self.session_id, event) != self:
                 raise NotCommitted(lost=True)
             return event
         raise NotCommitted(lost=False)

@@ -12,6 +12,7 @@ from sandlot_server.config.observability import WebhookConfig
 from sandlot_server.observability.webhooks.cursors import Cursor, type_of
 from sandlot_server.observability.webhooks.sender import Sender
 from sandlot_server.observability.webhooks.signing import read_keys
+from sandlot_server.scoping import project_of
 from sandlot_server.sessions.log.observers import Outbox
 from sandlot_server.store.contract import Store
 
@@ -22,11 +23,15 @@ class _Webhooks(Outbox):
     def __init__(self, senders: Sequence[Sender]) -> None:
         self._senders = senders
 
-    async def around(self, events: Sequence[pb.Event], commit: Callable[[], Awaitable[None]]) -> None:
-        cursors = [Cursor.at(event) for event in events if type_of(event)]
-        due = [
-            (each, cursor) for each in self._senders for cursor in cursors if cursor.type in each.config.types
+    async def around(
+        self, session_id: str, events: Sequence[pb.Event], commit: Callable[[], Awaitable[None]]
+    ) -> None:
+        cursors = [Cursor.at(session_id, event) for event in events if type_of(event)]
+        project = project_of(session_id)
+        senders = [
+            each for each in self._senders if each.config.projects is None or project in each.config.projects
         ]
+        due = [(each, cursor) for each in senders for cursor in cursors if cursor.type in each.config.types]
         for sender, cursor in due:
             await sender.keep(cursor)
         await commit()

@@ -9,6 +9,7 @@ from sandlot import v1 as pb
 from sandlot_server.agents.contract import Feature
 from sandlot_server.agents.features import require, support
 from sandlot_server.errors import FailedPrecondition, InvalidArgument, NotFound
+from sandlot_server.scoping import scoped
 from sandlot_server.sessions.commands.lifecycle import delete_session, start_session
 from sandlot_server.sessions.driver.driver import Driver
 from sandlot_server.sessions.driver.registry import Registry
@@ -67,12 +68,14 @@ async def install(registry: Registry, agent_id: str) -> AsyncGenerator[pb.Instal
     yield pb.InstallAgentResponse(message=f"{agent_id} is ready.", agent=describe(services, agent_id))
 
 
-async def list_models(registry: Registry, agent_id: str, endpoint: str) -> Sequence[pb.Model]:
+async def list_models(registry: Registry, project: str, agent_id: str, endpoint: str) -> Sequence[pb.Model]:
     """Only a running agent knows, so one is started in a session that is never listed."""
     with _addressed():
         adapter = registry.services.catalog.get(agent_id)
     require(adapter, Feature.LIST_MODELS, "ListModels")
-    session = pb.Session(id=DRAFT_PREFIX + new_id("probe"), agent=agent_id, endpoint=endpoint)
+    session = pb.Session(
+        id=DRAFT_PREFIX + scoped(project, new_id("probe")), agent=agent_id, endpoint=endpoint
+    )
 
     async def probe() -> Sequence[pb.Model]:
         await registry.exclusively(session.id, lambda: start_session(registry, session))

@@ -89,7 +89,9 @@ class Delegation:
                     break
             else:
                 parent.submit(inputs.ChildRequestLost(child.id, request_id))
-        await turns.create_turn(self._registry, child, pb.Turn(id=DELEGATED_TURN, prompt=task.prompt))
+        await turns.create_turn(
+            self._registry, child, pb.Turn(id=DELEGATED_TURN, prompt=task.prompt), parent.state.meter.payer
+        )
         if task.aborted:  # before the child could be told
             child.submit(inputs.CancelTurn(DELEGATED_TURN))
         return child

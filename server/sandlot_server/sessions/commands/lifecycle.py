@@ -15,13 +15,15 @@ from sandlot_server.errors import (
     NotFound,
     SandlotError,
 )
+from sandlot_server.projects import limits
+from sandlot_server.scoping import scope_session
 from sandlot_server.sessions.driver.agent.launching import require_runnable
 from sandlot_server.sessions.driver.driver import Driver
 from sandlot_server.sessions.driver.inheritance import reload_policies
 from sandlot_server.sessions.driver.registry import Registry
 from sandlot_server.sessions.driver.secrets import kept_masked
 from sandlot_server.sessions.driver.services import Services
-from sandlot_server.sessions.log.ids import chosen_id
+from sandlot_server.sessions.log.ids import chosen_scoped_id
 from sandlot_server.sessions.machine import inputs, notes
 from sandlot_server.sessions.machine.state import State
 from sandlot_server.sessions.reading.content import session_note
@@ -32,8 +34,8 @@ from sandlot_server.store.contract import Store
 _MAX_MASKED_CHARS = 1 << 20
 
 
-async def create_session(registry: Registry, session: pb.Session) -> pb.Session:
-    session.id = chosen_id(session.id, "ses")
+async def create_session(registry: Registry, project: str, session: pb.Session) -> pb.Session:
+    session.id = chosen_scoped_id(project, session.id, "ses")
     return await registry.exclusively(session.id, lambda: start_session(registry, session))
 
 
@@ -48,12 +50,14 @@ async def start_session(registry: Registry, session: pb.Session, *, as_child: bo
     if as_child:  # it works among its parent's files
         note.sealed_masked = (await session_note(services.store, session.parent_session_id)).sealed_masked
     else:
+        limits.check_profile(project := services.directory.of(session.id), session.profile)
         services.profiles.apply(session)
+        scope_session(session, project.id)
         await services.environments.apply(session)
     secrets = dict(session.secrets)
     session.ClearField("secrets")
     await validation.check_session(services, session, secrets)
-    registry.slots.require_free()
+    await registry.slots.require_free(session.id)
     await services.store.check_room()
     await place(services, session)
     try:
@@ -95,14 +99,21 @@ async def same_session(services: Services, session_id: str, fingerprint: bytes) 
 
 async def place(services: Services, session: pb.Session) -> None:
     """Gives a new session its sandbox and its workspace."""
+    project = services.directory.of(session.id)
     if not session.sandbox_id:
+        await limits.prepare_sandbox(services.workspaces, project, session.sandbox)
         sandbox = await services.workspaces.create(
-            session.sandbox, cwd=session.cwd, owner=session.id, built=bool(session.environment)
+            session.sandbox,
+            cwd=session.cwd,
+            owner=session.id,
+            built=bool(session.environment),
+            roots=limits.workspace_roots(project),
         )
     elif session.HasField("sandbox"):
         raise InvalidArgument("BAD_SETTING", "Give either `sandbox` or `sandbox_id`, not both.")
     else:
         sandbox = await services.workspaces.get(session.sandbox_id)
+        await limits.check_sandbox(services.workspaces, project, sandbox)
         if sandbox.owner_session_id and not session.parent_session_id:
             raise FailedPrecondition(
                 "SANDBOX_OWNED",

@@ -46,7 +46,11 @@ async def push_session(driver: Driver, request: pb.PushSessionRequest, caller: s
 
 
 async def _push(driver: Driver, request: pb.PushSessionRequest, caller: str) -> pb.Push:
-    services, session, mirrors = driver.services, driver.state.session, driver.services.environments.mirrors
+    services, session, mirrors = (
+        driver.services,
+        driver.state.session,
+        driver.services.environments.mirrors(driver.id),
+    )
     if not session.git_url:
         raise FailedPrecondition(
             "NO_REPOSITORY", "The session did not start from an environment. Take its work as a patch."

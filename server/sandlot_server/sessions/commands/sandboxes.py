@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from sandlot import v1 as pb
 from sandlot_server.errors import FailedPrecondition, NotFound
+from sandlot_server.scoping import project_of
 from sandlot_server.sessions.commands import lifecycle
 from sandlot_server.sessions.driver.driver import Driver
 from sandlot_server.sessions.driver.registry import Registry
@@ -55,7 +56,7 @@ async def _sessions_in(store: Store, sandbox: pb.Sandbox) -> list[pb.Session]:
                 sessions += await lifecycle.children_of(store, session.id)
         return sessions
     before = None
-    while page := await store.list_sessions(before, 500):
+    while page := await store.list_sessions(project_of(sandbox.id), before, 500):
         before = page[-1].position
         sessions += [stored.session for stored in page if stored.session.sandbox_id == sandbox.id]
     return sessions

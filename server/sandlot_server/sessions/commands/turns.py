@@ -25,7 +25,7 @@ MAX_TOOL_OUTPUT_BYTES = 512 << 10
 _MAX_NAME_CHARS = 256
 
 
-async def create_turn(registry: Registry, driver: Driver, turn: pb.Turn) -> pb.Turn:
+async def create_turn(registry: Registry, driver: Driver, turn: pb.Turn, payer: str) -> pb.Turn:
     state, services = driver.state, registry.services
     validation.drop_output_fields(turn)
     may_be_retry, turn.id = bool(turn.id), chosen_id(turn.id, "turn")
@@ -37,6 +37,7 @@ async def create_turn(registry: Registry, driver: Driver, turn: pb.Turn) -> pb.T
             raise AlreadyExists("TURN_EXISTS", f"There is already another turn {turn.id!r}. Use another id.")
         return await get_turn(services.store, driver.id, turn.id)
 
+    turn.created_by = payer
     if state.session.HasField("check") and not turn.compact:
         turn.check.CopyFrom(laid_over(state.session.check, turn.check))
     validation.validate_turn(driver.adapter, turn)
@@ -49,7 +50,7 @@ async def create_turn(registry: Registry, driver: Driver, turn: pb.Turn) -> pb.T
     await services.store.check_room()
     contents = await attachments.check(driver, turn)
     if not state.is_busy:
-        registry.slots.require_free(driver)
+        await registry.slots.require_free(driver.id, driver)
     session.require_room(state, turn, services.limits)  # before any of its content is kept
     driver.log.keep_all(contents)
     if driver.log.masker.text(turn.prompt) != prompt:

@@ -13,7 +13,7 @@ from sandlot_server.agents.mapping import workspace_path
 from sandlot_server.errors import SandlotError
 from sandlot_server.policy.decision import Judgement, judge
 from sandlot_server.policy.gathering import gather, needs_facts
-from sandlot_server.policy.policy import NO_FACTS, Facts
+from sandlot_server.policy.policy import NO_FACTS, Facts, policies_of
 from sandlot_server.policy.previews import true_changes
 from sandlot_server.policy.uses import is_command, paths_of
 from sandlot_server.sandboxes.contract import Sandbox
@@ -72,7 +72,7 @@ class Examiner:
             asked = pb.Session()
             asked.CopyFrom(session)
             facts = await self._in_sandbox(gather, asked, call)
-            if _policies(asked) == _policies(session):
+            if policies_of(asked) == policies_of(session):
                 return facts or Facts(failed=True)
         return NO_FACTS
 
@@ -134,7 +134,3 @@ def _links(call: pb.ToolCall, cwd: str, facts: Facts) -> str:
         if (real := workspace_path(real, facts.names(cwd)[-1])) != workspace_path(path, cwd):
             remarks += f" ({path} leads to {real})"
     return remarks
-
-
-def _policies(session: pb.Session) -> list[pb.PermissionPolicy]:
-    return [session.permission_policy, *session.inherited_policies]

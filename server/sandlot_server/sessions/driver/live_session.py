@@ -22,7 +22,9 @@ from sandlot_server.sessions.log.writer import Log
 from sandlot_server.sessions.machine import effects, inputs, notes, step, storage
 from sandlot_server.sessions.machine.state import State, Tool
 from sandlot_server.sessions.machine.transition import Now
-from sandlot_server.store.contract import Batch
+from sandlot_server.store.contract import Amounts, Batch, Spend
+
+_MAX_MODEL_CHARS = 256
 
 
 class LiveSession(ABC):
@@ -133,6 +135,20 @@ class LiveSession(ABC):
                 self.log.note(notes.rewind_note(rewind.id), notes.encode(note))
             case effects.Note(name, value):
                 self.log.note(name, value)
+            case effects.Spend(used, model, unpriced):
+                tokens = used.input_tokens, used.cached_input_tokens, used.output_tokens, unpriced
+                amounts = Amounts(*tokens, used.tool_calls, used.working_time.ToNanoseconds(), used.cost_usd)
+                session, model = self.state.session, self.log.masker.text(model)[:_MAX_MODEL_CHARS]
+                self.log.spend(
+                    Spend(
+                        time.time_ns(),
+                        self.state.meter.payer,
+                        session.agent,
+                        model,
+                        dict(session.labels),
+                        amounts,
+                    )
+                )
             case effects.CloseItems(turn_id, stop_reason, going_on):
                 self.items.close_turn(turn_id, stop_reason, going_on)
             case effects.CloseAllItems(stop_reason, keep, unknown, denied):

@@ -14,7 +14,9 @@ from anyio.abc import TaskGroup
 from sandlot import v1 as pb
 from sandlot_server.concurrency import start_apart
 from sandlot_server.errors import Elsewhere, NotFound, SandlotError, Unavailable, first_cause, shutting_down
+from sandlot_server.scoping import project_of
 from sandlot_server.sessions.driver.driver import Driver, Family
+from sandlot_server.sessions.driver.inheritance import reload_policies
 from sandlot_server.sessions.driver.loading import load_items, load_state
 from sandlot_server.sessions.driver.services import Services
 from sandlot_server.sessions.driver.slots import Slots
@@ -39,7 +41,7 @@ class _Failure(NamedTuple):
 class Registry:
     def __init__(self, services: Services, tasks: TaskGroup, family: Callable[["Registry"], Family]) -> None:
         self.services = services
-        self.slots = Slots(services.limits.max_live_agents)
+        self.slots = Slots(services.limits.max_live_agents, services.directory, services.workspaces.leases)
         self.stopping = False
         self.draining = False  # commands are taken, but they start no work
         self._family = family(self)
@@ -48,6 +50,8 @@ class Registry:
         self._drivers: dict[str, Driver] = {}
         self._locks: weakref.WeakValueDictionary[str, anyio.Lock] = weakref.WeakValueDictionary()
         self._failures: dict[str, _Failure] = {}
+        self._projects = services.directory.projects
+        services.directory.on_change.append(self._projects_changed)
 
     def spawn(self, work: Callable[[], Awaitable[T]]) -> Callable[[], Awaitable[T]]:
         """Runs `work` to its end even if its caller leaves. Returns a function that waits for the result."""
@@ -77,7 +81,7 @@ class Registry:
     async def create(self, state: State) -> None:
         if self.draining:
             raise shutting_down()
-        self.slots.require_free()
+        await self.slots.require_free(state.session.id)
         async with self._using(self._start(self._new_driver(state))) as driver:
             driver.submit(inputs.Create())
 
@@ -142,6 +146,14 @@ class Registry:
             for session_id in list(self._drivers):
                 tasks.start_soon(partial(self.unload, session_id, cancel=False))
         self._failures.clear()
+
+    def _projects_changed(self) -> None:
+        """Sessions that are not in memory look at their next turn."""
+        before, self._projects = self._projects, self.services.directory.projects
+        for driver in self.drivers():
+            if before.get(project := project_of(driver.id)) != self._projects.get(project):
+                driver.start_task(partial(reload_policies, driver))
+        self.slots.limits_changed()
 
     @asynccontextmanager
     async def _using(self, driver: Driver) -> AsyncIterator[Driver]:

@@ -10,17 +10,19 @@ from sandlot import v1 as pb
 from sandlot_server.agents.contract import Feature
 from sandlot_server.agents.features import support
 from sandlot_server.errors import SandlotError
+from sandlot_server.projects import limits
 from sandlot_server.repository.commands import expand
 from sandlot_server.sandboxes.commands import shell_argv
 from sandlot_server.sandboxes.contract import Command, Home
 from sandlot_server.sandboxes.one_shot import run_command
+from sandlot_server.scoping import project_of
 from sandlot_server.sessions.driver import attachments
 from sandlot_server.sessions.driver.agent.model_keys import without_keys
 from sandlot_server.sessions.driver.agent.process import AgentProcess
 from sandlot_server.sessions.driver.agent.snapshots import Snapshots
 from sandlot_server.sessions.driver.checkout import Checkout
 from sandlot_server.sessions.driver.checkpoints import Checkpoints
-from sandlot_server.sessions.driver.inheritance import reload_policies
+from sandlot_server.sessions.driver.inheritance import reload_policies, reload_spend
 from sandlot_server.sessions.driver.live_session import LiveSession
 from sandlot_server.sessions.machine import effects, inputs, notes, prompts
 from sandlot_server.sessions.machine.state import Route, Turn
@@ -107,25 +109,28 @@ class TurnJobs:
             is_local = (await workspaces.provider(session.sandbox.provider)).local_workspace
             if_lost = folders.gone(session.sandbox.workspace, "was left on another replica")
             self._live.submit(inputs.Moved(*arrival, is_local, if_lost))
+        await reload_policies(self._live)
+        await reload_spend(self._live)
         if not await self._checkout.ready(lambda: turn.stop or self._state.unloading):
             return inputs.Postponed()
         found = await workspaces.find_workspace(session.sandbox_id)
         if found == "gone" and not (even_empty and folders.is_made_by_server(session.sandbox.workspace)):
             raise folders.gone(session.sandbox.workspace)
-        await reload_policies(self._live)
         prompt = await self._prompt_as_sent(turn.resource)
         return inputs.Prepared(prompt, [] if turn.resource.compact else self._routes(prompt), found)
 
     def _routes(self, prompt: str) -> list[Route]:
         session, profiles = self._state.session, self._services.profiles
         profile = profiles.find(session.profile)
+        project = self._services.directory.projects.get(project_of(session.id), pb.Project())
         if session.profile and not profile:
             message = f"The profile {session.profile} is gone, with its template, examples and routes."
             self._live.notice(pb.Notice.WARNING, message)
         return [
             Route(choices.of(profiles.get(route.profile).session), route.profile, number)
             for number, route in enumerate(profile.routes if profile else ())
-            if routing.holds(route, session, self._state.meter.session, prompt, self._services.latencies)
+            if limits.has_profile(project, route.profile)
+            and routing.holds(route, session, self._state.meter.session, prompt, self._services.latencies)
         ]
 
     async def _repair(self, _: Turn) -> inputs.Repaired:
@@ -159,7 +164,9 @@ class TurnJobs:
         if turn.repeats_task:
             parts.images, parts.files = await attachments.deliver(self._live, turn.resource, process.home)
             profile = None if turn.resource.compact else self._services.profiles.find(state.session.profile)
-            parts.examples = await examples.most_alike(store, profile, turn.resource.prompt)
+            parts.examples = await examples.most_alike(
+                store, project_of(self._live.id), profile, turn.resource.prompt
+            )
             parts.record = (
                 await history.record_of_turn(store, self._live.id, turn.id) if turn.prompted else ()
             )
@@ -233,7 +240,9 @@ class TurnJobs:
 
     async def _load_prices(self, turn: Turn) -> None:
         session = self._state.session
-        cost_matters = any(each.HasField("max_cost_usd") for each in (turn.resource.budget, session.budget))
+        cost_matters = self._state.meter.project or any(
+            each.HasField("max_cost_usd") for each in (turn.resource.budget, session.budget)
+        )
         with suppress(SandlotError):  # its agent may have left the config, which its start reports
             # An agent that gives its own costs knows the price of its default model, but not of every other.
             knows_price = support(self._live.adapter)[Feature.COST] != pb.Agent.EMULATED and not session.model

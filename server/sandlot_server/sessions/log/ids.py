@@ -1,7 +1,7 @@
 import secrets
 
 from sandlot_server.errors import InvalidArgument
-from sandlot_server.workspaces.settings import ID
+from sandlot_server.scoping import ID, bare, scoped
 
 
 def new_id(prefix: str) -> str:
@@ -15,3 +15,7 @@ def chosen_id(given: str, prefix: str) -> str:
             "BAD_ID", f"{given[:140]!r} is not a valid id. Use up to 128 letters, digits, '-' and '_'."
         )
     return given or new_id(prefix)
+
+
+def chosen_scoped_id(project: str, given: str, prefix: str) -> str:
+    return scoped(project, chosen_id(bare(given), prefix))

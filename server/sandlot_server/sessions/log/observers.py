@@ -18,6 +18,8 @@ class Telemetry:
 
 
 class Outbox:
-    async def around(self, events: Sequence[pb.Event], commit: Callable[[], Awaitable[None]]) -> None:
+    async def around(
+        self, session_id: str, events: Sequence[pb.Event], commit: Callable[[], Awaitable[None]]
+    ) -> None:
         """Surrounds the commit of events."""
         await commit()

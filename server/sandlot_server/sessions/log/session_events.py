@@ -5,6 +5,7 @@ import json
 from google.protobuf.json_format import MessageToDict
 
 from sandlot import v1 as pb
+from sandlot_server.scoping import bare_session
 from sandlot_server.sessions.log.writer import Log
 
 _LARGE_BYTES = 2 << 10
@@ -17,6 +18,7 @@ class SessionEvents:
 
     def emit(self, session: pb.Session, *, only_state: bool) -> None:
         event = pb.Event(session_updated=session)
+        bare_session(event.session_updated)
         if only_state:
             self._marks = self._keep_large_fields(session) if self._marks is None else self._marks
             event.truncated.extend(self._marks)

@@ -12,9 +12,10 @@ from sandlot import v1 as pb
 from sandlot_server.concurrency import Wakeup
 from sandlot_server.errors import SandlotError, Unavailable
 from sandlot_server.masking.masker import Masker, map_texts
+from sandlot_server.scoping import bare
 from sandlot_server.sessions.log.observers import Outbox
 from sandlot_server.sessions.log.truncation import MAX_EVENT_BYTES, as_json, content_id, fit
-from sandlot_server.store.contract import Batch, Store
+from sandlot_server.store.contract import Batch, Spend, Store
 
 MAX_DELTA_CHARS = 128 << 10  # at four bytes each, still well inside an event
 MAX_FILE_CHANGES = 2000
@@ -31,7 +32,7 @@ class Log:
         self.before_commit: Callable[[Batch], None] = lambda _: None
         self.outbox = Outbox()
         self._store = store
-        self._session_id = session_id
+        self._session_id, self._bare_id = session_id, bare(session_id)
         self._batch = Batch()
         self._backlog = 0
         self._changes = 0
@@ -46,7 +47,7 @@ class Log:
     def add(self, event: pb.Event) -> pb.Event:
         """Returns the event as it will be stored: numbered, masked, and cut to size."""
         self.before_emit()
-        event.session_id, event.sequence = self._session_id, self.last_sequence + 1
+        event.session_id, event.sequence = self._bare_id, self.last_sequence + 1
         event.time.FromNanoseconds(time.time_ns())
         if self.raw is not None:
             raw, self.raw = self.raw, None
@@ -106,6 +107,10 @@ class Log:
         self._batch.notes[name] = value
         self._changed(len(value))
 
+    def spend(self, entry: Spend) -> None:
+        self._batch.spend.append(entry)
+        self._changed(0)
+
     def commit_soon(self) -> None:
         """Even with nothing else to commit, for the sake of `before_commit`."""
         self._changed(0)
@@ -133,7 +138,9 @@ class Log:
                 await self._work.until(lambda: not self.is_committed)
                 batch, self._batch, self._backlog, changes = self._batch, Batch(), 0, self._changes
                 self.before_commit(batch)
-                await self.outbox.around(batch.events, partial(self._store.append, self._session_id, batch))
+                await self.outbox.around(
+                    self._session_id, batch.events, partial(self._store.append, self._session_id, batch)
+                )
                 self._committed_changes = changes
                 self._progress.notify()
         except SandlotError as error:

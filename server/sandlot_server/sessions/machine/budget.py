@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from sandlot import v1 as pb
 from sandlot_server.models.relay.calls import Ending
-from sandlot_server.sessions.machine import inputs, usage
+from sandlot_server.sessions.machine import effects, inputs, usage
 from sandlot_server.sessions.machine.state import Allowance, Meter, State, Turn, failure
 from sandlot_server.sessions.machine.transition import Transition
 
@@ -20,13 +20,14 @@ def is_working(state: State) -> bool:
 
 def add_time(state: State, seconds: float) -> None:
     if is_working(state) and seconds > 0:
-        for used in (state.meter.turn, state.meter.session):
+        for used in (state.meter.turn, state.meter.session, *_month(state.meter)):
             used.working_time.FromNanoseconds(used.working_time.ToNanoseconds() + round(seconds * 1e9))
 
 
-def begin_turn(t: Transition) -> None:
+def begin_turn(t: Transition, turn: Turn) -> None:
     meter = t.state.meter
     meter.turn, meter.unpriced_model, meter.unreported_by = pb.Usage(), None, ""
+    meter.project, meter.payer = None, turn.resource.created_by
     _plan_next_store(t)
     check(t, or_reached=True)
 
@@ -36,6 +37,8 @@ def end_turn(t: Transition, turn: Turn, still_working: Collection[str]) -> None:
     meter = t.state.meter
     _publish(t)
     turn.resource.usage.CopyFrom(meter.turn)
+    if meter.turn.working_time.ToNanoseconds():
+        _spend(t, pb.Usage(working_time=meter.turn.working_time))
     meter.allowances = {key: each for key, each in meter.allowances.items() if key in still_working}
     meter.allowances[turn.id] = Allowance(turn.resource.budget, usage.total(meter.turn))
 
@@ -47,6 +50,7 @@ def tool_called(t: Transition, called: inputs.ToolCalled) -> None:
         return
     meter.turn.tool_calls += 1
     meter.session.tool_calls += 1
+    _spend(t, pb.Usage(tool_calls=1))
     if allowance := meter.allowances.get(called.origin):
         allowance.used.tool_calls += 1
     t.tell_parent(inputs.ChildUsage(t.state.session.id, usage.total(meter.session)))
@@ -60,6 +64,8 @@ def charge_call(t: Transition, ended: inputs.CallEnded) -> None:
             meter.unpriced_model = call.model
         used = pb.Usage(input_tokens=tokens.input, cached_input_tokens=tokens.cache_read)
         used.MergeFrom(pb.Usage(output_tokens=tokens.output, cost_usd=ended.cost_usd))
+        meter.model = call.model
+        _spend(t, used, 0 if t.abilities.knows_prices else _unpriced(used))
         charge(t, used)
     elif call.ending in (Ending.WHOLE, Ending.TRUNCATED):  # usage comes last, so a cut reply has none
         meter.unreported_by = f"the endpoint {t.state.session.endpoint}"
@@ -68,13 +74,24 @@ def charge_call(t: Transition, ended: inputs.CallEnded) -> None:
 def usage_reported(t: Transition, report: inputs.UsageReported) -> None:
     meter, used = t.state.meter, report.usage
     meter.unpriced_model = None if used.HasField("cost_usd") else report.model
+    meter.model, unpriced = report.model or meter.model, _unpriced(used)
     if report.is_total:
+        unpriced -= _unpriced(meter.provisional)
         used, meter.provisional = usage.difference(used, meter.provisional), pb.Usage()
     else:
         meter.provisional = usage.total(meter.provisional, used)
     if usage.total(meter.turn, used) != meter.turn or not report.is_total:
+        _spend(t, used, unpriced)
         charge(t, used)
     check(t)
+
+
+def project_spent(t: Transition, month: inputs.ProjectSpent) -> None:
+    state = t.state
+    state.meter.project = Allowance(month.budget, month.used) if month.budget.ListFields() else None
+    if state.turn:  # its time is stored only when it ends
+        month.used.CopyFrom(usage.total(month.used, pb.Usage(working_time=state.meter.turn.working_time)))
+    check(t, or_reached=not (state.turn and state.turn.prompted))
 
 
 def charge(t: Transition, used: pb.Usage) -> None:
@@ -123,7 +140,23 @@ def _budgets(state: State) -> list[tuple[str, pb.Budget, pb.Usage]]:
     meter = state.meter
     own = [Allowance(state.turn.resource.budget, meter.turn)] if state.turn else meter.allowances.values()
     session = "session", state.session.budget, meter.session
-    return [*(("turn", each.budget, each.used) for each in own), session]
+    project = [("project", each.budget, each.used) for each in filter(None, [meter.project])]
+    return [*(("turn", each.budget, each.used) for each in own), session, *project]
+
+
+def _month(meter: Meter) -> list[pb.Usage]:
+    return [meter.project.used] if meter.project else []
+
+
+def _spend(t: Transition, used: pb.Usage, unpriced_tokens: int = 0) -> None:
+    meter = t.state.meter
+    t.writes.append(effects.Spend(used, meter.model or t.state.session.model, unpriced_tokens))
+    for month in _month(meter):
+        month.CopyFrom(usage.total(month, used))
+
+
+def _unpriced(used: pb.Usage) -> int:
+    return 0 if used.HasField("cost_usd") else used.input_tokens + used.output_tokens
 
 
 def _seconds_left(state: State) -> float:

@@ -5,6 +5,7 @@ import json
 
 from sandlot import v1 as pb
 from sandlot_server.policy.own_tools import DELEGATE
+from sandlot_server.scoping import bare, project_of, scoped
 from sandlot_server.sessions.machine import budget, effects, held, inputs, prompts, requests, usage
 from sandlot_server.sessions.machine.state import (
     DELEGATED_TURN,
@@ -113,7 +114,7 @@ def task_ended(t: Transition, ended: inputs.TaskEnded) -> None:
     its, item, task.link = ended.turn, _item(t, task), Link.ASLEEP
     outcome = pb.Turn.StopReason.Name(its.stop_reason or pb.Turn.CANCELLED)
     task.report = {"outcome": outcome, "answer": prompts.shorten(its.output_text, _MAX_ANSWER_CHARS)}
-    task.report |= {"session_id": task.child_id} if task.created else {}
+    task.report |= {"session_id": bare(task.child_id)} if task.created else {}
     task.report |= {"error": its.error.message} if its.error.message else {}
     item.tool_call.output = its.error.message or its.output_text
     item.status = pb.Item.Status.Value(outcome if outcome in ("COMPLETED", "CANCELLED") else "FAILED")
@@ -135,7 +136,7 @@ def child_request(t: Transition, message: inputs.ChildRequest) -> None:
         twin = Request(resource, grant_keys=message.grant_keys, from_agent=False, child_id=task.child_id)
         twin.child_request_id, resource.id = resource.id, t.new_id(requests.ID_PREFIXES[type(resource)])
         resource.turn_id = t.state.turn_id
-        resource.child_session_id = resource.child_session_id or task.child_id
+        resource.child_session_id = resource.child_session_id or bare(task.child_id)
         if not isinstance(resource, pb.ToolRequest):
             resource.item_id = task.item_id
         if isinstance(resource, pb.PermissionRequest):
@@ -165,7 +166,7 @@ def child_delegated(t: Transition, message: inputs.ChildDelegated) -> None:
 
 
 def _begin(t: Transition, turn: Turn, task: Task) -> None:
-    task.child_id, task.item_id = t.new_id("ses"), t.new_id("item")
+    task.child_id, task.item_id = scoped(project_of(t.state.session.id), t.new_id("ses")), t.new_id("item")
     t.state.note.children.append(task.child_id)  # so that deleting the parent finds it, whatever happens next
     t.save_note()
     t.emit(turn.id, item_started=_item(t, task))
@@ -178,7 +179,7 @@ def _item(t: Transition, task: Task) -> pb.Item:
         category=pb.ToolCall.SUBAGENT,
         title=f"{task.profile}: {task.prompt.strip().partition(chr(10))[0][:200]}",
         input_json=json.dumps({"profile": task.profile, "prompt": task.prompt}, ensure_ascii=False),
-        child_session_id=task.child_id if task.created else "",
+        child_session_id=bare(task.child_id) if task.created else "",
     )
     return pb.Item(id=task.item_id, turn_id=t.state.turn_id, status=pb.Item.IN_PROGRESS, tool_call=call)
 

@@ -33,6 +33,14 @@ class Note(Write):
     value: bytes
 
 
+class Spend(Write):
+    """What this session itself has used: not a child's usage, nor that of a log that it copied."""
+
+    used: pb.Usage
+    model: str
+    unpriced_tokens: int = 0
+
+
 class CloseItems(Write):
     """Completes the turn's open items, or marks them as going on without it."""
 

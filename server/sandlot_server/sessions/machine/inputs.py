@@ -34,10 +34,10 @@ class SetSecrets(Input):
 
 
 class Inherit(Input):
-    """The policies of a child's ancestors, as they are now."""
+    """The policies of its project and its ancestors, as they are now."""
 
     session: pb.Session
-    unenforceable: str  # why its agent cannot keep to them; empty if it can
+    refusal: str  # why it cannot go on under them, or under the project's limits; empty if it can
 
 
 class Suspend(Input): ...
@@ -163,6 +163,13 @@ class UsageReported(Input):
     usage: pb.Usage
     model: str
     is_total: bool = False  # it replaces all that was reported since the last total
+
+
+class ProjectSpent(Input):
+    """The project's monthly budget, and all that is stored against it."""
+
+    budget: pb.Budget
+    used: pb.Usage
 
 
 class Finished(Input):

@@ -233,9 +233,9 @@ def _log(t: Transition, request: Request, timeout_ns: int) -> None:
     resource.create_time.FromNanoseconds(t.now.wall_ns)
     decided = isinstance(resource, Permission) and bool(resource.decision)
     resource.state = Permission.RESOLVED if decided else resource.PENDING
-    if not decided and (
-        timeout_ns := timeout_ns or t.state.session.permission_policy.timeout.ToNanoseconds()
-    ):
+    policies = t.state.session.permission_policy, t.state.session.project_policy
+    timeouts = (each.timeout.ToNanoseconds() for each in policies)
+    if not decided and (timeout_ns := timeout_ns or min(filter(None, timeouts), default=0)):
         resource.expire_time.FromNanoseconds(t.now.wall_ns + timeout_ns)
         request.deadline = t.now.monotonic + timeout_ns / 1e9
     t.state.requests[resource.id], request.logged = request, True

@@ -6,6 +6,7 @@ import math
 from sandlot import v1 as pb
 from sandlot_server.config.schema import Limits
 from sandlot_server.errors import FailedPrecondition, ResourceExhausted
+from sandlot_server.scoping import bare
 from sandlot_server.sessions.machine import (
     agent,
     budget,
@@ -65,14 +66,21 @@ def set_secrets(t: Transition, command: inputs.SetSecrets) -> None:
 
 def inherit(t: Transition, command: inputs.Inherit) -> None:
     session, now = t.state.session, command.session
+    if session.project_policy != now.project_policy:
+        session.ClearField("project_policy")
+        session.MergeFrom(
+            pb.Session(project_policy=now.project_policy if now.HasField("project_policy") else None)
+        )
+        t.settings_changed = True
     if session.inherited_policies != now.inherited_policies:
         session.permission_policy.CopyFrom(now.permission_policy)
         del session.inherited_policies[:]
         session.inherited_policies.extend(now.inherited_policies)
         t.settings_changed = True
+    if t.settings_changed:
         requests.reconsider(t)
-    if command.unenforceable:
-        t.stop_turn(failure(pb.TurnError.LIMIT, f"The parent's policy changed. {command.unenforceable}"))
+    if command.refusal:
+        t.stop_turn(failure(pb.TurnError.LIMIT, command.refusal))
 
 
 def checked_out(t: Transition, result: inputs.CheckedOut) -> None:
@@ -101,7 +109,7 @@ def require_room(state: State, turn: pb.Turn, limits: Limits) -> None:
 def queue_turn(t: Transition, command: inputs.QueueTurn) -> None:
     state, turn = t.state, command.turn
     require_room(state, turn, t.limits)
-    turn.session_id, turn.state = state.session.id, pb.Turn.QUEUED
+    turn.session_id, turn.state = bare(state.session.id), pb.Turn.QUEUED
     turn.create_time.FromNanoseconds(t.now.wall_ns)
     t.writes.append(effects.Note(notes.turn_note(turn.id), notes.encode(command.note)))
     t.emit(turn.id, turn_queued=turn)

@@ -268,6 +268,9 @@ class Meter(Struct):
     turn: pb.Usage = field(default_factory=pb.Usage)
     provisional: pb.Usage = field(default_factory=pb.Usage)  # reported since the agent's latest total
     allowances: dict[str, Allowance] = {}  # by turn
+    project: Allowance | None = None  # its month, as last read, with this session's use since
+    payer: str = ""  # who asked for the latest turn
+    model: str = ""  # of the latest call
     unpriced_model: str | None = None  # of a call whose cost is unknown
     unreported_by: str = ""  # who left out the usage of a call
     next_store: float = math.inf  # working time passes with no event, so it is stored now and then

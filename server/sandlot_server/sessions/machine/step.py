@@ -183,6 +183,7 @@ _RULES: dict[type[inputs.Input], Callable[[Transition, Any], None]] = {
     inputs.ToolCalled: agent.tool_called,
     inputs.ToolEnded: agent.tool_ended,
     inputs.UsageReported: budget.usage_reported,
+    inputs.ProjectSpent: budget.project_spent,
     inputs.Finished: prompting.finished,
     inputs.CallWanted: model_calls.wanted,
     inputs.CallDelayed: model_calls.delayed,

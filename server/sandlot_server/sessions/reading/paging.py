@@ -30,7 +30,7 @@ def token_numbers(request: PageRequest, count: int = 1) -> list[int]:
     """A page token is numbers joined by dots. No token reads as zeros."""
     parts = request.page_token.split(".") if request.page_token else ["0"] * count
     if len(parts) != count or not all(
-        part.isascii() and part.isdecimal() and len(part) < 19 for part in parts
+        part.isascii() and part.isdecimal() and len(part) < 20 and int(part) < 1 << 63 for part in parts
     ):
         raise InvalidArgument("BAD_PAGE", "page_token is not one of this list. Use the last next_page_token.")
     return [int(part) for part in parts]

@@ -28,17 +28,21 @@ def not_found(kind: Kind, resource_id: str) -> NotFound:
 
 
 async def get_turn(store: Store, session_id: str, turn_id: str) -> pb.Turn:
-    return await _with_waiting(store, await get_resource(store, session_id, Kind.TURN, turn_id))
+    return await _with_waiting(store, session_id, await get_resource(store, session_id, Kind.TURN, turn_id))
 
 
-async def list_sessions(store: Store, request: pb.ListSessionsRequest) -> pb.ListSessionsResponse:
+async def list_sessions(
+    store: Store, project: str, request: pb.ListSessionsRequest
+) -> pb.ListSessionsResponse:
     if any("=" not in label for label in request.labels):
         raise InvalidArgument("BAD_FILTER", "Write each of `labels` as key=value.")
     wanted = {tuple(label.split("=", 1)) for label in request.labels}
 
     async def entries() -> Entries:
         [before] = paging.token_numbers(request)
-        while found := await store.list_sessions(before or None, 200):
+        while found := await store.list_sessions(
+            project, before or None, max(paging.page_size(request) + 1, 50)
+        ):
             for before, session in found:
                 related = request.parent_session_id in ("", session.parent_session_id)
                 if related and request.state in (0, session.state) and wanted <= set(session.labels.items()):
@@ -51,7 +55,7 @@ async def list_sessions(store: Store, request: pb.ListSessionsRequest) -> pb.Lis
 async def list_turns(store: Store, request: pb.ListTurnsRequest) -> pb.ListTurnsResponse:
     page, token = await paging.collect(request, _entries(store, request, Kind.TURN, 0))
     return pb.ListTurnsResponse(
-        turns=[await _with_waiting(store, turn) for turn in page], next_page_token=token
+        turns=[await _with_waiting(store, request.session_id, turn) for turn in page], next_page_token=token
     )
 
 
@@ -109,11 +113,11 @@ async def _entries(store: Store, request: Any, kind: Kind, state: int) -> Entrie
             yield resource.first_sequence, message
 
 
-async def _with_waiting(store: Store, turn: pb.Turn) -> pb.Turn:
+async def _with_waiting(store: Store, session_id: str, turn: pb.Turn) -> pb.Turn:
     """WAITING has no event of its own: it is what an open request means for a running turn."""
     for kind in (Kind.PERMISSION_REQUEST, Kind.QUESTION, Kind.TOOL_REQUEST):
         if turn.state == pb.Turn.RUNNING and await store.list_resources(
-            turn.session_id, kind, limit=1, only_open=True, turn_id=turn.id
+            session_id, kind, limit=1, only_open=True, turn_id=turn.id
         ):
             turn.state = pb.Turn.WAITING
     return turn

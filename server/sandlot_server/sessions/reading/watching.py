@@ -1,6 +1,7 @@
 """Serves the log from a cursor. A watcher is only that cursor: replay and live delivery are one loop."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import anyio
@@ -8,6 +9,7 @@ import anyio
 from sandlot import v1 as pb
 from sandlot_server.config import Limits
 from sandlot_server.errors import OutOfRange, ResourceExhausted, shutting_down
+from sandlot_server.scoping import bare
 from sandlot_server.sessions.reading import paging
 from sandlot_server.sessions.reading.content import scan
 from sandlot_server.sessions.reading.queries import Entries, not_found
@@ -15,6 +17,7 @@ from sandlot_server.store.contract import Kind, Store, StoredEvent, no_such_sess
 from sandlot_server.store.index import PAYLOAD_NUMBERS
 
 _BATCH_EVENTS = 1000
+_BATCH_COMMITS = 200
 _BATCH_BYTES = 512 << 10
 _DELTA, _TURN_ENDED = PAYLOAD_NUMBERS["item_delta"], PAYLOAD_NUMBERS["turn_ended"]
 
@@ -81,7 +84,34 @@ class Watchers:
                     yield Served(cursor, events)
                     heartbeat = self._next_heartbeat()
                 elif not found:
-                    await self._wait(session_id, cursor, heartbeat)
+                    await self._wait(partial(self._store.wait, session_id, cursor), heartbeat)
+        finally:
+            self._count -= 1
+
+    async def feed(self, project: str, request: pb.WatchFeedRequest) -> AsyncGenerator[pb.FeedBatch, None]:
+        self._check_capacity()
+        self._count += 1
+        try:
+            head = await self._store.feed_head()
+            cursor = request.cursor or (head if request.from_now else 0)
+            if not 0 <= cursor <= head:
+                raise OutOfRange("BAD_CURSOR", "The feed does not reach that cursor. Is it another server's?")
+            heartbeat = 0.0
+            while True:
+                batch = pb.FeedBatch()
+                found = await self._store.read_feed(project, cursor, _BATCH_COMMITS) if heartbeat else ()
+                for cursor, deleted_id, events in found:
+                    batch.cursor = cursor
+                    batch.events.extend(map(pb.Event.FromString, events))
+                    if deleted_id:  # last, since its id may be used again
+                        batch.deleted_session_ids.append(bare(deleted_id))
+                        break
+                if batch.HasField("cursor") or anyio.current_time() >= heartbeat:
+                    batch.cursor = cursor
+                    yield batch
+                    heartbeat = self._next_heartbeat()
+                else:
+                    await self._wait(partial(self._store.wait_for_feed, project, cursor), heartbeat)
         finally:
             self._count -= 1
 
@@ -122,13 +152,13 @@ class Watchers:
         finished = turn.latest.HasField("turn_ended")
         return Span(max(after, turn.first_sequence - 1), turn.latest.sequence if finished else head, finished)
 
-    async def _wait(self, session_id: str, cursor: int, deadline: float) -> None:
+    async def _wait(self, for_more: Callable[[], Awaitable[None]], deadline: float) -> None:
         if self._closing:
             raise shutting_down()
         with anyio.CancelScope(deadline=deadline) as scope:
             self._waiting.add(scope)
             try:
-                await self._store.wait(session_id, cursor)
+                await for_more()
             finally:
                 self._waiting.discard(scope)
 

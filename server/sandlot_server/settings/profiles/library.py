@@ -9,6 +9,7 @@ from sandlot import v1 as pb
 from sandlot_server.config.merging import laid_over
 from sandlot_server.config.messages import mistake, read_messages
 from sandlot_server.errors import InvalidArgument, NotFound, suggest
+from sandlot_server.scoping import bare
 from sandlot_server.settings.choices import TIED_TO_AGENT
 from sandlot_server.settings.profiles.templates import Template
 
@@ -56,7 +57,7 @@ class Profiles:
         dropped: list[str] = []
         if session.agent and base.agent and session.agent != base.agent:
             dropped += TIED_TO_AGENT
-        if session.sandbox_id or session.cwd or session.environment not in ("", base.environment):
+        if session.sandbox_id or session.cwd or bare(session.environment) not in ("", base.environment):
             dropped += ["environment", "ref"]
         if session.environment:
             dropped += ["cwd", "sandbox_id"]

@@ -154,6 +154,16 @@ class PostgresLeases:
         await self._db.fetch("DELETE FROM leases WHERE sandbox = ? AND holder = ?", sandbox_id, self.name)
         self._held.discard(sandbox_id)
 
+    async def agents_elsewhere(self, project: str) -> tuple[int, int]:
+        sql = """SELECT sum(agents), sum(lacking) FROM agent_shares JOIN replicas USING (run)
+                 WHERE project = ? AND run <> ?"""
+        [(agents, lacking)] = await self._db.fetch(sql, project, self.run)
+        return agents or 0, lacking or 0
+
+    async def reserve_agents(self, project: str, running: int, wanted: int, limit: int) -> int:
+        sql = "SELECT reserve_agents(?, ?, ?, ?, ?)"
+        return int((await self._db.fetch(sql, self.run, project, running, wanted, limit))[0][0])
+
     def _forget_held(self) -> None:
         self._held = set()  # another set, so that a claim that is on its way back adds nothing to it
         self.on_release()

@@ -4,11 +4,17 @@ import re
 from pathlib import Path
 
 from sandlot_server.errors import FailedPrecondition
+from sandlot_server.store import past
 from sandlot_server.store.postgres.connecting import Connection
 
 MIGRATIONS = [file.read_text() for file in sorted(Path(__file__).parent.glob("*.sql"))]
 
 _LOCK = int.from_bytes(b"sandlot")
+_KEEP_FEED_RISING = """
+    UPDATE feed_clock SET shift = shift + ((ahead >> 16) + 1 << 16)
+    FROM (SELECT max(position) - feed_position(pg_snapshot_xmax(pg_current_snapshot())) AS ahead FROM feed) f
+    WHERE ahead >= 0
+"""
 
 
 async def migrate(db: Connection) -> None:
@@ -34,3 +40,17 @@ async def migrate(db: Connection) -> None:
                 await db.execute(f"ALTER {kind} public.{name} SET SCHEMA sandlot")
         for number, script in enumerate(MIGRATIONS[version:], version + 1):
             await db.execute(f"{script}; INSERT INTO sandlot.migrations VALUES ({number})")
+            if number == 2:
+                await _fill_from_logs(db)
+        await db.execute(_KEEP_FEED_RISING)
+
+
+async def _fill_from_logs(db: Connection) -> None:
+    spend = past.PastSpend()
+    for position, session_id in await db.fetch(past.SESSIONS):
+        events = [data for (data,) in await db.fetch(past.EVENTS.format(position))]
+        await db.execute(
+            "INSERT INTO spend SELECT * FROM unnest($1::spend[])", list(spend.rows(session_id, events))
+        )
+    requests = [past.inbox_row(*row) for row in await db.fetch(past.OPEN_REQUESTS)]
+    await db.executemany("INSERT INTO inbox VALUES ($1, $2, $3, $4)", requests)

@@ -77,6 +77,8 @@ async def _prepare(url: str) -> None:
 
 
 class PostgresStore(SqlStore):
+    feed_poll_seconds = 0.2
+
     def __init__(
         self, database: Database, writer: Writer, leases: PostgresLeases, lease_seconds: float
     ) -> None:
@@ -132,6 +134,11 @@ class PostgresStore(SqlStore):
             await self._change("DELETE FROM sessions WHERE position = ?", position)
         finally:
             self._tails.drop(session_id)
+
+    async def feed_head(self) -> int:
+        return int(
+            (await self._rows("SELECT feed_position(pg_snapshot_xmin(pg_current_snapshot())) - 1"))[0][0]
+        )
 
     async def size(self) -> int:
         return int((await self._rows("SELECT coalesce(sum(bytes), 0) FROM sessions"))[0][0])

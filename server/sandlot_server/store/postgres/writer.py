@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from sandlot_server.errors import Elsewhere, SandlotError
+from sandlot_server.scoping import project_of
 from sandlot_server.store.contract import Batch, no_such_session
-from sandlot_server.store.index import Changes
+from sandlot_server.store.index import Changes, spend_row
 from sandlot_server.store.postgres.database import Database, storable, unavailable
 from sandlot_server.store.sql import out_of_sequence, session_exists
 
 _GROUP_BYTES = 16 << 20
-_APPEND = "SELECT append($1, $2, $3, b) FROM unnest($4::batch[]) b"
+_APPEND = "SELECT append_all($1, $2, $3, b) FROM unnest($4::project_batch[]) b"
 _REFUSALS: dict[str, Callable[[str], SandlotError]] = {
     "missing": no_such_session,
     "exists": session_exists,
@@ -95,12 +96,12 @@ def _finish(jobs: list[_Job], error: SandlotError | None) -> None:
 
 
 def _row(session_id: str, batch: Batch, changes: Changes) -> tuple[Any, ...]:
-    """A value of the SQL type `batch`."""
+    """A value of the SQL type `project_batch`."""
     resources: dict[tuple[int, str], tuple[Any, ...]] = {}  # one statement can write a row only once
     for kind, resource_id, turn_id, sequence, still_open in changes.resources:
         start = resources.get((kind, resource_id), (kind, storable(resource_id), storable(turn_id), sequence))
         resources[kind, resource_id] = (*start[:4], sequence, still_open)
-    return (
+    log = (
         storable(session_id),
         changes.sandbox_id and storable(changes.sandbox_id),
         changes.update_ns,
@@ -112,3 +113,5 @@ def _row(session_id: str, batch: Batch, changes: Changes) -> tuple[Any, ...]:
         [(storable(name), data) for name, data in batch.contents.items()],
         [(storable(name), value) for name, value in batch.notes.items()],
     )
+    spend = [spend_row(session_id, each) for each in batch.spend]
+    return log, storable(project_of(session_id)), changes.feeds, changes.waiting, spend

@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from sandlot_server.errors import FailedPrecondition
+from sandlot_server.store import past
 
 MIGRATIONS = [
     """
@@ -49,10 +50,66 @@ MIGRATIONS = [
     """,
     """
     CREATE INDEX wake_times ON notes (value, session) WHERE name = 'wake' AND length(value) > 0;
+
+    ALTER TABLE sessions ADD project TEXT GENERATED ALWAYS AS (
+        -- A draft has none.
+        CASE instr(id, '~') WHEN 0 THEN 'default' ELSE substr(id, 1, instr(id, '~') - 1) END
+    );
+    CREATE INDEX sessions_by_project ON sessions (project, position);
+
+    CREATE TABLE inbox (
+        project TEXT, time_ns INTEGER, session INTEGER, sequence INTEGER,
+        PRIMARY KEY (project, time_ns, session, sequence)
+    );
+    CREATE INDEX inbox_by_session ON inbox (session, sequence);
+
+    -- A row for each commit that has turns or requests in it, and one for each deletion.
+    CREATE TABLE feed (
+        position INTEGER PRIMARY KEY AUTOINCREMENT,
+        project TEXT NOT NULL,
+        session INTEGER,
+        first_sequence INTEGER,
+        last_sequence INTEGER,
+        deleted_id TEXT NOT NULL DEFAULT ''
+    );
+    CREATE INDEX feed_by_project ON feed (project, position);
+    CREATE INDEX feed_by_session ON feed (session);
+
+    CREATE TABLE spend (
+        project TEXT, series BLOB, time_ns INTEGER, payer TEXT, agent TEXT, model TEXT, labels TEXT,
+        input_tokens REAL, cached_input_tokens REAL, output_tokens REAL, unpriced_tokens REAL,
+        tool_calls REAL, working_ns REAL, cost_usd REAL
+    );
+    CREATE INDEX spend_by_time ON spend (time_ns);
+    CREATE TABLE daily_spend (
+        project TEXT, series BLOB, day INTEGER, payer TEXT, agent TEXT, model TEXT, labels TEXT,
+        input_tokens REAL, cached_input_tokens REAL, output_tokens REAL, unpriced_tokens REAL,
+        tool_calls REAL, working_ns REAL, cost_usd REAL,
+        PRIMARY KEY (project, day, series)
+    ) WITHOUT ROWID;
+    CREATE TRIGGER add_to_day AFTER INSERT ON spend BEGIN
+        INSERT INTO daily_spend VALUES (
+            NEW.project, NEW.series, NEW.time_ns / 86400000000000,
+            NEW.payer, NEW.agent, NEW.model, NEW.labels,
+            NEW.input_tokens, NEW.cached_input_tokens, NEW.output_tokens, NEW.unpriced_tokens,
+            NEW.tool_calls, NEW.working_ns, NEW.cost_usd
+        ) ON CONFLICT (project, day, series) DO UPDATE SET
+            input_tokens = daily_spend.input_tokens + excluded.input_tokens,
+            cached_input_tokens = daily_spend.cached_input_tokens + excluded.cached_input_tokens,
+            output_tokens = daily_spend.output_tokens + excluded.output_tokens,
+            unpriced_tokens = daily_spend.unpriced_tokens + excluded.unpriced_tokens,
+            tool_calls = daily_spend.tool_calls + excluded.tool_calls,
+            working_ns = daily_spend.working_ns + excluded.working_ns,
+            cost_usd = daily_spend.cost_usd + excluded.cost_usd;
+    END;
+    CREATE TRIGGER leave_inbox AFTER UPDATE OF open ON resources WHEN NEW.kind >= 3 AND NOT NEW.open BEGIN
+        DELETE FROM inbox WHERE session = NEW.session AND sequence = NEW.first_sequence;
+    END;
     """,
 ]
 
-SESSION_TABLES = ("events", "resources", "contents", "notes")
+SESSION_TABLES = ("events", "resources", "contents", "notes", "inbox", "feed")
+INSERT_SPEND = f"INSERT INTO spend VALUES ({', '.join('?' * 14)})"
 
 
 def stored_version(path: Path) -> int:
@@ -74,4 +131,16 @@ def stored_version(path: Path) -> int:
 
 def migrate(db: sqlite3.Connection, version: int) -> None:
     for number, script in enumerate(MIGRATIONS[version:], version + 1):
-        db.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
+        db.executescript(f"BEGIN; {script} PRAGMA user_version = {number};")
+        if number == 2:
+            _fill_from_logs(db)
+        db.commit()
+
+
+def _fill_from_logs(db: sqlite3.Connection) -> None:
+    spend = past.PastSpend()
+    for position, session_id in db.execute(past.SESSIONS).fetchall():
+        events = [data for (data,) in db.execute(past.EVENTS.format(position))]
+        db.executemany(INSERT_SPEND, spend.rows(session_id, events))
+    requests = [past.inbox_row(*row) for row in db.execute(past.OPEN_REQUESTS)]
+    db.executemany("INSERT INTO inbox VALUES (?, ?, ?, ?)", requests)

@@ -13,12 +13,13 @@ from typing import Any
 import filelock
 
 from sandlot_server.errors import FailedPrecondition, ResourceExhausted, SandlotError
+from sandlot_server.scoping import project_of
 from sandlot_server.store.contract import DRAFT_PREFIX, Batch, Store, no_such_session
-from sandlot_server.store.index import Changes
+from sandlot_server.store.index import Changes, spend_row
 from sandlot_server.store.sql import IS_AT_REST, IS_DRAFT, SqlStore, out_of_sequence, session_exists
 from sandlot_server.store.sqlite.database import Database, Work
 from sandlot_server.store.sqlite.memory import MemoryDatabase
-from sandlot_server.store.sqlite.schema import SESSION_TABLES
+from sandlot_server.store.sqlite.schema import INSERT_SPEND, SESSION_TABLES
 from sandlot_server.store.tails import take
 
 _ROW_BYTES = 100  # its key, and its entries in indexes
@@ -74,11 +75,20 @@ class SqliteStore(SqlStore):
         await self._db.write(partial(_rename, draft_id, session_id))
 
     async def delete_session(self, session_id: str) -> None:
-        position = await self._write_with_reserve(
-            partial(_rename, session_id, DRAFT_PREFIX + uuid.uuid4().hex)
-        )
+        def hide(db: Connection) -> int:
+            position = _rename(session_id, DRAFT_PREFIX + uuid.uuid4().hex, db)
+            if not session_id.startswith(DRAFT_PREFIX):
+                db.execute("INSERT INTO feed (project, deleted_id) VALUES (?, ?)", (project, session_id))
+            return position
+
+        project = project_of(session_id)
+        position = await self._write_with_reserve(hide)
         self._tails.drop(session_id)
+        self._fed[project].notify()
         await self._erase(position)
+
+    async def feed_head(self) -> int:
+        return int((await self._rows("SELECT total(seq) FROM sqlite_sequence WHERE name = 'feed'"))[0][0])
 
     async def erase_drafts(self) -> None:
         for (position,) in await self._rows(f"SELECT position FROM sessions s WHERE {IS_DRAFT}"):
@@ -115,7 +125,7 @@ class SqliteStore(SqlStore):
 
     def _commit(self, session_id: str, batch: Batch, changes: Changes) -> asyncio.Future[None]:
         # No reply and no step of an agent waits for a delta, and a draft counts only once it is published.
-        only_deltas = not (batch.notes or batch.contents) and all(
+        only_deltas = not (batch.notes or batch.contents or batch.spend) and all(
             event.HasField("item_delta") for event in batch.events
         )
         sync = not (only_deltas or session_id.startswith(DRAFT_PREFIX))
@@ -196,6 +206,14 @@ def _append(session_id: str, batch: Batch, changes: Changes, db: Connection) -> 
             position,
         ),
     )
+    project = project_of(session_id)
+    for place in changes.waiting:
+        db.execute("INSERT INTO inbox VALUES (?1, ?3, ?2, ?4)", (project, position, *place))
+    if changes.feeds:
+        span = project, position, head + 1, head + len(events)
+        db.execute("INSERT INTO feed VALUES (NULL, ?, ?, ?, ?, '')", span)
+    for spend in batch.spend:
+        db.execute(INSERT_SPEND, spend_row(session_id, spend))
     for change in changes.resources:
         db.execute(
             """INSERT INTO resources VALUES (?1, ?2, ?3, ?4, ?5, ?5, ?6)

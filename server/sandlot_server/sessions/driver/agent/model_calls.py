@@ -4,6 +4,7 @@ import importlib
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 import anyio
 
@@ -11,6 +12,7 @@ from sandlot import v1 as pb
 from sandlot_server.models.endpoint import Endpoint
 from sandlot_server.models.relay.calls import Call, Ending, Replying, Report, Tokens, Waiting
 from sandlot_server.sandboxes.contract import Sandbox
+from sandlot_server.sessions.driver.inheritance import reload_spend
 from sandlot_server.sessions.driver.live_session import LiveSession
 from sandlot_server.sessions.machine import inputs, model_calls, usage
 from sandlot_server.sessions.machine.state import Sent
@@ -28,6 +30,7 @@ class ModelCalls:
 
     async def admit(self, body: bytes | bytearray) -> bool:
         state = self._live.state
+        await reload_spend(self._live)
         sent = [each for each in state.turn.steering if each.sent is not Sent.NO] if state.turn else []
         self._live.submit(inputs.CallWanted([each.item_id for each in sent if _holds(body, each.text)]))
         if state.agent and state.agent.draining:  # the next server makes this call
@@ -70,6 +73,8 @@ class ModelCalls:
             used.MergeFrom(pb.Usage(cost_usd=services.prices.cost(tokens, [model], calls)))
         self._reported = 0 if is_total else self._reported + 1
         self._live.submit(inputs.UsageReported(used, model, is_total))
+        if self._live.state.meter.project:
+            self._live.start_task(partial(reload_spend, self._live))
 
 
 def _holds(body: bytes | bytearray, text: str) -> bool:

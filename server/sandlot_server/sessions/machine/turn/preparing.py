@@ -15,7 +15,7 @@ def begin(t: Transition) -> None:
     state.turn = Turn(resource, list(state.session.retry_policy.fallbacks))
     state.agent_wanted, state.suspending, state.background_stop = False, False, ""
     t.emit(resource.id, turn_started=resource)
-    budget.begin_turn(t)
+    budget.begin_turn(t, state.turn)
 
 
 def preparing(t: Transition, turn: Turn) -> None:

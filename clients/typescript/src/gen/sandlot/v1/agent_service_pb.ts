@@ -449,7 +449,7 @@ export const AgentService: GenService<{
     output: typeof ToolRequestSchema;
   },
   /**
-   * Makes a token with fewer rights. Only the main token may call it.
+   * Makes a token with fewer rights than its caller. A token cannot make another.
    *
    * @generated from rpc sandlot.v1.AgentService.CreateToken
    */

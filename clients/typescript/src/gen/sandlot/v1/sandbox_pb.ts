@@ -22,7 +22,7 @@ export const file_sandlot_v1_sandbox: GenFile = /*@__PURE__*/
  */
 export type Sandbox = Message<"sandlot.v1.Sandbox"> & {
   /**
-   * Unique on the server: up to 128 letters, digits, `-` and `_`. Made up if unset.
+   * Unique in its project: up to 128 letters, digits, `-` and `_`. Made up if unset.
    *
    * @generated from field: string id = 1;
    */

@@ -16,8 +16,9 @@ export const file_sandlot_v1_token: GenFile = /*@__PURE__*/
   fileDesc("ChZzYW5kbG90L3YxL3Rva2VuLnByb3RvEgpzYW5kbG90LnYxIrcBCgVUb2tlbhIMCgRuYW1lGAEgASgJEhEKCXJlYWRfb25seRgCIAEoCBISCgpzZXNzaW9uX2lkGAMgASgJEiwKA3R0bBgEIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbkIE4kEBBBI1CgtleHBpcmVfdGltZRgFIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMSFAoGc2VjcmV0GAYgASgJQgTiQQEDIjwKEkNyZWF0ZVRva2VuUmVxdWVzdBImCgV0b2tlbhgBIAEoCzIRLnNhbmRsb3QudjEuVG9rZW5CBOJBAQJCTwoOZGV2LnNhbmRsb3QudjFCClRva2VuUHJvdG9QAVoic2FuZGxvdC5kZXYvZ28vc2FuZGxvdHYxO3NhbmRsb3R2MaoCClNhbmRsb3QuVjFiBnByb3RvMw", [file_google_api_field_behavior, file_google_protobuf_duration, file_google_protobuf_timestamp]);
 
 /**
- * A bearer token with fewer rights than the server's main one, to hand to a browser or another service.
- * The server does not store it. It works until it expires, its session is deleted or the main token changes.
+ * A bearer token with fewer rights than its maker, to hand to a browser or another service.
+ * The server does not store it. It works until it expires, its session or the key that made it is
+ * deleted, or the main token changes.
  *
  * @generated from message sandlot.v1.Token
  */

@@ -1,0 +1,1 @@
+"""Many teams on one server: their projects, keys, limits and spend."""

@@ -1,1 +1,0 @@
-CREATE INDEX wake_times ON notes (value, session) WHERE name = 'wake' AND length(value) > 0;
