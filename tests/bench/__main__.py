@@ -6,6 +6,7 @@ import os
 import resource
 
 from tests.bench import peer, throughput
+from tests.bench.chat import chat
 from tests.bench.checkpoint import checkpoint
 from tests.bench.environment import environment
 from tests.bench.first_answer import first_answer
@@ -33,6 +34,7 @@ ROWS = {
             environment,
             projects,
             postgres,
+            chat,
             heavy,
         ),
     )

@@ -4,14 +4,15 @@ import subprocess
 import sys
 import termios
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 import pytest
 
 from sandlot_server.cli.main import main
 from tests.support.driver import WAIT_SECONDS
-from tests.support.server import bare_environment
+from tests.support.screens import Window
+from tests.support.server import FAKE_AGENTS, bare_environment
 
 SANDLOT = [sys.executable, "-m", "sandlot_server"]
 
@@ -114,3 +115,19 @@ def at_terminal(spawn, environ):
     yield start
     os.close(terminal.keyboard)
     os.close(terminal.device)
+
+
+@pytest.fixture
+def window(environ, work):
+    with ExitStack() as stack:
+        yield lambda *arguments, **options: stack.enter_context(
+            closing(Window(arguments, **{"env": environ, **options}))
+        )
+
+
+@pytest.fixture
+def alone(environ, tmp_path):
+    """No server runs, and the embedded ones know the scripted agents."""
+    del environ["SANDLOT_ADDRESS"], environ["SANDLOT_TOKEN"]
+    (tmp_path / "config.toml").write_text(FAKE_AGENTS)
+    environ["SANDLOT_CONFIG"] = str(tmp_path / "config.toml")

@@ -127,10 +127,8 @@ def test_a_queued_turn_and_a_waiting_tool_say_what_they_wait_for(spawn, server):
 def test_what_an_embedded_server_cannot_use_is_refused(cli, environ, work):
     del environ["SANDLOT_ADDRESS"]
     (work / "config.toml").write_text(FAKE_AGENTS)
-    (work / "tools.json").write_text('[{"name": "ring"}]')
     assert "--token" in cli(*RUN, "--token", "x", "hi", code=2).err
     assert "--data-dir" in cli(*RUN, "--config", "config.toml", "--sandbox-id", "box", "hi", code=2).err
-    assert "nobody can" in cli(*RUN, "--config", "config.toml", "--tools", "tools.json", "hi", code=2).err
 
 
 def test_the_settings_reach_a_real_agent(cli, environ, work):
@@ -159,7 +157,7 @@ def test_an_embedded_server_runs_a_prompt_from_stdin(spawn, tmp_path):
     process = spawn(*RUN, "--config", tmp_path / "config.toml", env=bare_environment(tmp_path))
     out, err = process.communicate("\ufeffSAY é\r\n".encode())
     assert (process.returncode, out.decode()) == (0, "é\n"), err
-    assert list((tmp_path / "home").iterdir()) == []
+    assert [path.name for path in (tmp_path / "home").iterdir()] == [".local"]
 
 
 def test_a_person_answers_at_a_terminal(at_terminal, server, work):

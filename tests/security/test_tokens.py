@@ -15,7 +15,7 @@ from tests.support.http import http_rule, methods
 from tests.support.server import Server
 
 READING = ("Get", "List", "Watch", "Read", "Stat", "Export", "Download", "Preview")
-ABOUT_NO_SESSION = {"ListAgents", "GetAgent", "ListProviders"}
+ABOUT_NO_SESSION = {"ListAgents", "GetAgent", "ListProviders", "GetCaller"}
 WITHIN_A_SESSION = """
     GetSession DeleteSession SuspendSession CompactSession ExportSession GetDiff GetPatch PreviewRewind
     CreateTurn RunTurn ListTurns GetTurn SteerTurn CancelTurn WatchEvents ListEvents ListItems GetContent
@@ -72,6 +72,7 @@ def test_a_read_only_token_reads_and_changes_nothing(server):
     session = server.session()
     before = session.wait_for_state("IDLE").last_sequence
     reading = {name for name in methods() if name.startswith(READING)} - {"ListModels"}  # it starts an agent
+    reading -= {"ListKeys", "ListAuditEntries"}  # for an admin
     assert admitted(server.connect(issue(server, read_only=True)), session) == reading
     assert session.get().last_sequence == before
 

@@ -1,5 +1,6 @@
 """A private server, as a child process that cannot outlive this one."""
 
+import importlib.util
 import json
 import logging
 import os
@@ -35,6 +36,9 @@ class EmbeddedServer:
     def __init__(
         self, data_dir: StrPath | None, config: StrPath | None, env: Mapping[str, str] | None
     ) -> None:
+        if not importlib.util.find_spec("sandlot_server"):
+            cause = "Only sandlot-client is installed. Install sandlot instead, or use `connect`."
+            raise ServerStartError("START_FAILED", cause)
         roomy = len(os.fsencode(tempfile.gettempdir())) < _MAX_SOCKET_PATH_BYTES // 2
         self._folder = Path(tempfile.mkdtemp(prefix="sandlot-", dir=None if roomy else "/tmp"))
         self._data_dir = Path(data_dir).expanduser().absolute() if data_dir else self._folder / "data"

@@ -24,7 +24,10 @@ def tool(
     function: Callable[..., Any], *, name: str = "", description: str = "", timeout: float | None = None
 ) -> FunctionTool:
     """For a function whose tool needs another name or description, or a timeout in seconds."""
-    import pydantic
+    try:
+        import pydantic
+    except ImportError:
+        raise ImportError("A function as a tool needs pydantic. Run `pip install pydantic`.") from None
 
     original = function.func if isinstance(function, functools.partial) else function
     name = name or getattr(original, "__name__", "")

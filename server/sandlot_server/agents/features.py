@@ -33,5 +33,5 @@ def require(adapter: Adapter, feature: Feature, needed_for: str) -> None:
         raise InvalidArgument(
             "UNSUPPORTED_FEATURE",
             f"The agent {adapter.id!r} lacks the feature {feature.value!r}, which {needed_for} needs. "
-            "Leave that out, or use an agent that has it: ListAgents shows which do.",
+            "Leave that out, or use an agent that has it: the list of agents shows which do.",
         )

@@ -9,6 +9,7 @@ from sandlot_server.config import Retention
 from sandlot_server.errors import Elsewhere, NotFound, SandlotError
 from sandlot_server.sessions.commands.lifecycle import children_of, delete_session
 from sandlot_server.sessions.driver.registry import Registry
+from sandlot_server.store.contract import Store
 
 _TURN_SECONDS = 0.25
 
@@ -27,16 +28,11 @@ async def enforce_forever(registry: Registry, retention: Retention) -> None:
 async def _enforce(registry: Registry, retention: Retention) -> None:
     store = registry.services.store
     kept: set[str] = set()
-    max_bytes = retention.max_bytes
-    if max_bytes and await store.size() > max_bytes and (in_use := await store.size_in_use()) > max_bytes:
-        message = "sessions in use alone are over retention.max_bytes, so none is deleted for its sake"
-        logger.warning(message, extra={"bytes": in_use})
-        max_bytes = None
     while oldest := [each for each in await store.sessions_by_age(len(kept) + 1) if each.id not in kept]:
         session = oldest[0]
         age_days = (time.time_ns() - session.update_time.ToNanoseconds()) / 86_400e9
         too_old = retention.max_age_days and age_days > retention.max_age_days
-        if not (too_old or (max_bytes and await store.size() > max_bytes)):
+        if not (too_old or await _is_too_large(store, retention.max_bytes)):
             return
         try:
             if await children_of(store, session.id):  # they are newer or in use, and would go with it
@@ -51,3 +47,13 @@ async def _enforce(registry: Registry, retention: Retention) -> None:
                 "a session could not be deleted", extra={"session": session.id, "error": str(error)}
             )
             kept.add(session.id)
+
+
+async def _is_too_large(store: Store, max_bytes: int | None) -> bool:
+    """False too if no deletion could help."""
+    if not max_bytes or await store.size() <= max_bytes:
+        return False
+    if (in_use := await store.size_in_use()) > max_bytes:
+        message = "sessions in use alone are over retention.max_bytes, so none is deleted for its sake"
+        logger.warning(message, extra={"bytes": in_use})
+    return in_use <= max_bytes

@@ -99,7 +99,7 @@ async def _fork_point(
     store = services.store
     if not turn_id:
         if note.ahead_of_snapshot:  # perhaps by many turns, of an agent whose memory is never saved
-            require(services.catalog.get(session.agent), Feature.FORK, "ForkSession")
+            require(services.catalog.get(session.agent), Feature.FORK, "a fork")
         turn_id = note.latest_snapshot
     turn = await store.get_resource(session.id, Kind.TURN, turn_id) if turn_id else None
     if turn_id and turn is None:
@@ -107,7 +107,7 @@ async def _fork_point(
     snapshot = await load_note(store, session.id, notes.snapshot_note(turn_id), notes.Snapshot)
     if turn and snapshot and turn.latest.HasField("turn_ended"):
         return turn, snapshot
-    require(services.catalog.get(session.agent), Feature.FORK, "ForkSession")
+    require(services.catalog.get(session.agent), Feature.FORK, "a fork")
     if not turn_id:
         raise FailedPrecondition(
             "NO_SNAPSHOT",

@@ -47,6 +47,33 @@ def confirmed(question: str) -> bool:
         return os.read(terminal, 1024).strip().lower() in (b"y", b"yes")
 
 
+def is_open(event: pb.Event) -> bool:
+    return event.permission_requested.state == _Request.PENDING or event.HasField("question_asked")
+
+
+async def open_asks(session: Session) -> list[pb.Event]:
+    """The requests and questions that wait, as the events that asked them."""
+    requests = [pb.Event(permission_requested=it) async for it in session.permission_requests(pending=True)]
+    return requests + [pb.Event(question_asked=it) async for it in session.questions(pending=True)]
+
+
+def how_to_answer(part: pb.Question.Part) -> str:
+    ways = ["Numbers" if part.multiple else "A number"] if part.choices else []
+    ways += ["your own words"] if part.free_text else []
+    return f"{' or '.join(ways).capitalize()} (Enter declines): "
+
+
+def read_answer(part: pb.Question.Part, line: str) -> pb.Question.Answer | None:
+    labels = {choice.label.casefold(): choice.label for choice in part.choices}
+    labels |= {str(number): choice.label for number, choice in enumerate(part.choices, 1)}
+    words = [line.casefold()] if line.casefold() in labels else line.casefold().replace(",", " ").split()
+    if not (words and all(word in labels for word in words)):
+        return pb.Question.Answer(text=line) if part.free_text else None
+    if part.multiple or len(words) == 1:
+        return pb.Question.Answer(choices=dict.fromkeys(labels[word] for word in words))
+    return None
+
+
 class Dialogue:
     def __init__(
         self, session: Session, screen: Screen, display: Display, terminal: int | None, yes: bool
@@ -60,7 +87,7 @@ class Dialogue:
     async def respond(self, event: pb.Event) -> None:
         """Returns once the event's request or question is closed, here or elsewhere."""
         request, question = event.permission_requested, event.question_asked
-        if request.state != request.PENDING and question.state != question.PENDING:
+        if not is_open(event):
             return
         async with anyio.create_task_group() as tasks:
 
@@ -113,19 +140,9 @@ class Dialogue:
         await self._session.answer(question, *answers)
 
     async def _answer_part(self, part: pb.Question.Part) -> pb.Question.Answer | None:
-        ways = ["Numbers" if part.multiple else "A number"] if part.choices else []
-        ways += ["your own words"] if part.free_text else []
-        labels = {choice.label.casefold(): choice.label for choice in part.choices}
-        labels |= {str(number): choice.label for number, choice in enumerate(part.choices, 1)}
-        while line := await self._read(f"{' or '.join(ways).capitalize()} (Enter declines): "):
-            words = (
-                [line.casefold()] if line.casefold() in labels else line.casefold().replace(",", " ").split()
-            )
-            if words and all(word in labels for word in words):
-                if part.multiple or len(words) == 1:
-                    return pb.Question.Answer(choices=dict.fromkeys(labels[word] for word in words))
-            elif part.free_text:
-                return pb.Question.Answer(text=line)
+        while line := await self._read(how_to_answer(part)):
+            if answer := read_answer(part, line):
+                return answer
         return None
 
     async def _read(self, prompt: str) -> str | None:

@@ -163,8 +163,12 @@ class Display:
         item = shown.item
         del self._open[item.id]
         match item.WhichOneof("kind"):
-            case "user_message" if self._prompts or self._verbose:
+            case "user_message" if self._verbose or (self._prompts and not item.user_message.generated):
                 self._screen.note(item.user_message.text, "bold", shown.indent + "> ")
+                if item.status == item.CANCELLED:
+                    self._screen.note(
+                        "The turn ended before the model had this.", "yellow", shown.indent + "  "
+                    )
             case "agent_message" | "reasoning":
                 if not shown.streamed:
                     self._text(shown, item.agent_message.text or item.reasoning.text)
@@ -279,6 +283,8 @@ class Display:
             text += " for the session"
         if request.decider != request.CALLER:
             text += f" by {request.decided_by or word(request, 'decider')}"
+        elif self._prompts:
+            text += " by " + one_line(" for ".join(filter(None, [request.decided_by, request.on_behalf_of])))
         style = "green" if allowed else "red"
         if shown := self._open.get(request.item_id):
             self._under(shown, text, style)

@@ -10,34 +10,38 @@ import anyio
 
 from sandlot import aio
 from sandlot import v1 as pb
-from sandlot_server.cli.dialogue import Dialogue, keyboard
+from sandlot_server.cli.dialogue import Dialogue, is_open, keyboard, open_asks
 from sandlot_server.cli.display import Display
 from sandlot_server.cli.main import FAILED, INTERRUPTED
+from sandlot_server.cli.options import Verbose, Yes
 from sandlot_server.cli.parsing import Option
 from sandlot_server.cli.screen import Screen, print_json
 from sandlot_server.cli.text import printable_json
 
-SCRIPTED = "The agent is real, but the model is scripted: it follows the directives in the prompt."
 _EXIT_CODES = {pb.Turn.COMPLETED: 0, pb.Turn.CANCELLED: INTERRUPTED}
 
 
 @dataclass(frozen=True)
 class Manner:
-    yes: Annotated[bool, Option("--yes", "-y", help="Approve all that the agent asks to do.")] = False
+    yes: Yes = False
     as_json: Annotated[bool, Option("--json", help="Print the events as JSON, one a line.")] = False
-    verbose: Annotated[bool, Option("--verbose", "-v", help="Show reasoning, and all of each output.")] = (
-        False
-    )
+    verbose: Verbose = False
 
 
 async def follow(session: aio.Session, run: aio.Run, after: int, manner: Manner, *, structured: bool) -> int:
     """Returns the exit code. With `structured`, the value is the answer and the messages are not."""
     screen = Screen()
     display = Display(screen, verbose=manner.verbose, answer=not structured)
-    if session.info.endpoint == "scripted":
-        screen.note(SCRIPTED, "dim")
-    if after and session.info.state in (pb.Session.RUNNING, pb.Session.WAITING):
-        screen.note(f"Queued behind another turn. See `sandlot sessions watch {session.id}`.", "yellow")
+    is_behind = after and session.info.state in (pb.Session.RUNNING, pb.Session.WAITING)
+    if is_behind:
+        screen.note(f"Queued behind another turn. See `sandlot attach {session.id}`.", "yellow")
+
+    async def offer(event: pb.Event) -> None:
+        """What another turn waits for is for a person: neither --yes nor a missing terminal decides it."""
+        if terminal is not None and is_open(event):
+            screen.note("The turn ahead of this one asks:", "yellow")
+            display.show(await session.whole(event))
+            await Dialogue(session, screen, display, terminal, yes=False).respond(event)
 
     async def present(event: pb.Event) -> None:
         asks = event.permission_requested.state == pb.PermissionRequest.PENDING
@@ -57,10 +61,15 @@ async def follow(session: aio.Session, run: aio.Run, after: int, manner: Manner,
         # The whole session is watched, because an install's progress belongs to no turn.
         async with anyio.create_task_group() as tasks, aclosing(session.watch(after=after)) as events:
             tasks.start_soon(_cancel_on_signal, signals, run, screen, tasks.cancel_scope)
+            for event in await open_asks(session) if is_behind else ():
+                event.sequence = after
+                await offer(event)
             async for event in events:
                 if event.turn_id in ("", run.id):
                     await present(event)
                     await dialogue.respond(event)
+                else:
+                    await offer(event)
                 if event.turn_ended.id == run.id:
                     code = _EXIT_CODES.get(event.turn_ended.stop_reason, FAILED)
                     break

@@ -8,6 +8,8 @@ from typing import Annotated
 from click import BadParameter, Context, Parameter
 
 import sandlot
+from sandlot._sync.client import connect_to
+from sandlot._target import Target
 from sandlot_server.cli.parsing import Option
 from sandlot_server.config import durations
 
@@ -16,6 +18,8 @@ FIRST_CONTACT_SECONDS = 1
 RESTART_SECONDS = 60
 
 Json = Annotated[bool, Option("--json", help="Print JSON, one message a line.")]
+Yes = Annotated[bool, Option("--yes", "-y", help="Approve all that the agent asks to do.")]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Show reasoning, and all of each output.")]
 ConfigFile = Annotated[
     Path | None,
     Option("--config", metavar="FILE", help="The embedded server's config file. [default: SANDLOT_CONFIG]"),
@@ -35,10 +39,11 @@ class Server:
         str | None, Option(metavar="ID", help="For the main token. [default: SANDLOT_PROJECT, or `default`]")
     ] = None
 
+    def target(self) -> Target:
+        return Target.find(self.address, self.token, None, self.project)
+
     def connect(self) -> sandlot.Client:
-        return sandlot.connect(
-            self.address, token=self.token, project=self.project, retry_for=FIRST_CONTACT_SECONDS
-        )
+        return connect_to(self.target(), FIRST_CONTACT_SECONDS)
 
     def refuse_unused(self, *, embedded: bool, **for_embedded: object) -> None:
         """Refuses the options that are for the other kind of server."""

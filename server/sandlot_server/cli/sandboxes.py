@@ -9,11 +9,11 @@ from typing import Annotated
 
 import sandlot
 from sandlot import v1 as pb
-from sandlot_server.cli.attach import copy_output, write_chunk
 from sandlot_server.cli.isolation import SandboxName, SandboxOptions, find_sandbox
 from sandlot_server.cli.options import Json, Server, not_empty, pairs
 from sandlot_server.cli.parsing import Argument, Group, Option
 from sandlot_server.cli.screen import print_json, print_list, print_table, word
+from sandlot_server.cli.shell import copy_output, write_chunk
 
 app = Group(help="Manage the sandboxes of the server at SANDLOT_ADDRESS, or on this machine.")
 

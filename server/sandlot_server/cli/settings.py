@@ -10,7 +10,7 @@ from click import BadParameter
 
 from sandlot import v1 as pb
 from sandlot_server.cli import extensions
-from sandlot_server.cli.options import duration, pairs
+from sandlot_server.cli.options import duration, not_empty, pairs
 from sandlot_server.cli.parsing import Option
 from sandlot_server.errors import suggest
 
@@ -23,6 +23,7 @@ def _text(metavar: str, help: str, *names: str) -> Any:
     return Option(*names, metavar=metavar, help=help)
 
 
+Attachments = Annotated[list[Path] | None, _text("FILE", "An image or a file for the prompt.")]
 SecretNames = Annotated[list[str] | None, _text("NAME", "Pass on this variable of yours, as a secret.")]
 
 
@@ -137,6 +138,33 @@ class BudgetOptions:
         if self.max_time:
             given.max_working_time.FromTimedelta(duration(self.max_time, "--max-time"))
         return given if given.ListFields() else None
+
+
+@dataclass(frozen=True)
+class TurnOptions:
+    budget: BudgetOptions
+    var: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="For the profile's prompt template.")
+    ] = None
+    check: Annotated[
+        str | None,
+        Option(
+            metavar="COMMAND",
+            callback=not_empty,
+            help="Must succeed; its failure goes back to the agent.",
+        ),
+    ] = None
+    allow_empty_workspace: Annotated[
+        bool, Option("--allow-empty-workspace", help="Go on in an empty folder if the session's is gone.")
+    ] = False
+
+    def fields(self) -> dict[str, Any]:
+        return {
+            "variables": pairs(self.var, "--var"),
+            "check": self.check,
+            "allow_empty_workspace": self.allow_empty_workspace,
+            "budget": self.budget.budget(),
+        }
 
 
 def rules(texts: list[str] | None, action: str) -> list[pb.PermissionRule]:

@@ -39,3 +39,4 @@ class Transcript:
 
     def _hint(self, arguments: str) -> None:
         self._screen.note(f"waiting for: sandlot sessions {arguments}", "yellow", "  ")
+        self._screen.note(f"or, to answer by a key: sandlot attach {self._session.id}", "dim", "  ")

@@ -126,7 +126,7 @@ class Library:
         if data is None:
             raise NotFound(
                 "ENVIRONMENT_NOT_FOUND",
-                f"There is no environment {environment_id[:140]!r}. ListEnvironments shows those there are.",
+                f"There is no environment {environment_id[:140]!r}. Check the list of environments.",
             )
         stored = msgspec.json.decode(data, type=_Stored)
         return pb.Environment.FromString(stored.environment), stored.sealed_secrets

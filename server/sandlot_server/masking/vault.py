@@ -32,7 +32,7 @@ class Vault:
             raise FailedPrecondition(
                 "WRONG_SECRETS_KEY",
                 "The session's secrets were stored under another key. Start the server with that "
-                "SANDLOT_SECRETS_KEY, or give the session its secrets again with UpdateSession.",
+                "SANDLOT_SECRETS_KEY, or update the session with its secrets again.",
             ) from None
 
     def seal_secrets(self, secrets: dict[str, str]) -> bytes:

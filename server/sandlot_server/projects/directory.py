@@ -165,5 +165,5 @@ def digest_of(secret: str) -> str:
 
 def no_such_project(project_id: str) -> NotFound:
     return NotFound(
-        "PROJECT_NOT_FOUND", f"There is no project {project_id[:100]!r}. ListProjects shows yours."
+        "PROJECT_NOT_FOUND", f"There is no project {project_id[:100]!r}. Check the list of projects."
     )

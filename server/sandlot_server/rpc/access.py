@@ -78,14 +78,14 @@ class Caller(msgspec.Struct, frozen=True, omit_defaults=True):
         if (rule := RULES.get(name)) is None:
             raise PermissionDenied("TOKEN_SCOPE", f"{name} is open to nobody.")
         if self.is_scoped and name == "CreateToken":
-            raise PermissionDenied("TOKEN_SCOPE", "CreateToken needs the server's main token, or a key.")
+            raise PermissionDenied("TOKEN_SCOPE", "Making a token needs the server's main token, or a key.")
         if self.rights < rule.role:
             if self.read_only:
                 raise PermissionDenied(
-                    "TOKEN_SCOPE", f"The token is read-only. {name} needs one with more rights."
+                    "TOKEN_SCOPE", "The token is read-only. This needs one with more rights."
                 )
             needed = "the main token" if rule.role == OPERATOR else f"the role {pb.Key.Role.Name(rule.role)}"  # type: ignore[arg-type]
-            raise PermissionDenied("TOKEN_SCOPE", f"{name} needs {needed}. Use a key with more rights.")
+            raise PermissionDenied("TOKEN_SCOPE", f"This needs {needed}. Use a key with more rights.")
         if not self.session_id or rule.reach in (Reach.ANY, Reach.OWN_SANDBOX):
             return
         if rule.reach is Reach.NONE or getattr(request, "session_id", None) != self.session_id:

@@ -35,7 +35,7 @@ class AgentService:
     def _profile(self, name: str, call: Call) -> pb.Profile:
         if not limits.has_profile(self._services.directory.get(call.project), name):
             raise NotFound(
-                "PROFILE_NOT_FOUND", f"There is no profile {name[:100]!r}. ListProfiles shows yours."
+                "PROFILE_NOT_FOUND", f"There is no profile {name[:100]!r}. Check the list of profiles."
             )
         return self._services.profiles.get(name)
 

@@ -148,7 +148,7 @@ class ProjectService:
             found = {digest: key for digest, key in (await self._keys(call)).items() if key.id == request.id}
             if not found:
                 raise NotFound(
-                    "KEY_NOT_FOUND", f"There is no key {request.id[:140]!r}. ListKeys shows those there are."
+                    "KEY_NOT_FOUND", f"There is no key {request.id[:140]!r}. Check the list of keys."
                 )
             if len({key.project for key in found.values()}) > 1:
                 raise InvalidArgument(

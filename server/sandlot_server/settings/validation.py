@@ -275,7 +275,7 @@ def _check_features(adapter: Adapter, session: pb.Session) -> None:
         if is_set:
             require(adapter, feature, name)
     if not session.model.isprintable() or session.model.startswith("-") or len(session.model) > 256:
-        raise InvalidArgument("BAD_SETTING", "model is not a model's name. ListModels shows the agent's.")
+        raise InvalidArgument("BAD_SETTING", "model is not a model's name. Check the agent's list of models.")
     if session.effort and adapter.efforts:
         session.effort = session.effort.lower()
         if session.effort not in adapter.efforts:

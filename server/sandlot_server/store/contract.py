@@ -244,9 +244,7 @@ class Leases(Protocol):
 
 
 def no_such_session(session_id: str) -> NotFound:
-    return NotFound(
-        "SESSION_NOT_FOUND", f"There is no session {session_id!r}. ListSessions shows those there are."
-    )
+    return NotFound("SESSION_NOT_FOUND", f"There is no session {session_id!r}. Check the list of sessions.")
 
 
 async def records_of(

@@ -103,7 +103,7 @@ class Processes:
             return process
         raise NotFound(
             "PROCESS_NOT_FOUND",
-            f"There is no process {process_id[:200]!r}. ListProcesses shows those there are; none outlives "
+            f"There is no process {process_id[:200]!r}. Check the list of processes; none outlives "
             "the server.",
         )
 

@@ -44,6 +44,10 @@ def connect(
     return Client(Calls(Target.find(address, token, tls, project), retry_for, silence, max_request_bytes))
 
 
+def connect_to(target: Target, retry_for: float | None) -> "Client":
+    return Client(Calls(target, retry_for, SILENCE_SECONDS, MAX_REQUEST_BYTES))
+
+
 @asynccontextmanager
 async def embedded(
     *, data_dir: StrPath | None = None, config: StrPath | None = None, env: Mapping[str, str] | None = None
@@ -56,7 +60,7 @@ async def embedded(
     try:
         target = await runtime.blocking(server.wait_until_ready)
         # Nobody restarts this server, so waiting long for it is useless.
-        async with Client(Calls(target, 2, SILENCE_SECONDS, MAX_REQUEST_BYTES)) as client:
+        async with connect_to(target, 2) as client:
             yield client
     finally:
         await runtime.blocking(server.stop)
@@ -77,7 +81,7 @@ async def inside(
     tunnel = Tunnel(via if callable(via) else through_command(via), program)
     try:
         target = await runtime.blocking(tunnel.wait_until_ready)
-        async with Client(Calls(target, retry_for, SILENCE_SECONDS, MAX_REQUEST_BYTES)) as client:
+        async with connect_to(target, retry_for) as client:
             yield client
     finally:
         tunnel.stop()

@@ -381,7 +381,7 @@ class Session:
 
     async def events(
         self, *, after: int = 0, turn_id: str = "", skip_deltas: bool = False
-    ) -> AsyncIterator[pb.Event]:
+    ) -> AsyncGenerator[pb.Event, None]:
         """The events so far."""
         request = pb.ListEventsRequest(
             session_id=self.id, after_sequence=after, turn_id=turn_id, skip_deltas=skip_deltas, page_size=1000

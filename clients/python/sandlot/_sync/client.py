@@ -45,6 +45,10 @@ def connect(
     return Client(Calls(Target.find(address, token, tls, project), retry_for, silence, max_request_bytes))
 
 
+def connect_to(target: Target, retry_for: float | None) -> "Client":
+    return Client(Calls(target, retry_for, SILENCE_SECONDS, MAX_REQUEST_BYTES))
+
+
 @contextmanager
 def embedded(
     *, data_dir: StrPath | None = None, config: StrPath | None = None, env: Mapping[str, str] | None = None
@@ -57,7 +61,7 @@ def embedded(
     try:
         target = runtime.blocking(server.wait_until_ready)
         # Nobody restarts this server, so waiting long for it is useless.
-        with Client(Calls(target, 2, SILENCE_SECONDS, MAX_REQUEST_BYTES)) as client:
+        with connect_to(target, 2) as client:
             yield client
     finally:
         runtime.blocking(server.stop)
@@ -78,7 +82,7 @@ def inside(
     tunnel = Tunnel(via if callable(via) else through_command(via), program)
     try:
         target = runtime.blocking(tunnel.wait_until_ready)
-        with Client(Calls(target, retry_for, SILENCE_SECONDS, MAX_REQUEST_BYTES)) as client:
+        with connect_to(target, retry_for) as client:
             yield client
     finally:
         tunnel.stop()

@@ -367,7 +367,9 @@ class Session:
         for page in self._calls.pages(self._stub.ListItems, request):
             yield from page.items
 
-    def events(self, *, after: int = 0, turn_id: str = "", skip_deltas: bool = False) -> Iterator[pb.Event]:
+    def events(
+        self, *, after: int = 0, turn_id: str = "", skip_deltas: bool = False
+    ) -> Generator[pb.Event, None, None]:
         """The events so far."""
         request = pb.ListEventsRequest(
             session_id=self.id, after_sequence=after, turn_id=turn_id, skip_deltas=skip_deltas, page_size=1000

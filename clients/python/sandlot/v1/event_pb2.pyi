@@ -209,6 +209,9 @@ class UsageUpdate(_message.Message):
 
     TURN_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
+    CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
+    context_tokens: _builtins.int
+    """How full the agent's context is: the tokens of the latest turn's largest model call. 0 if not known."""
     @_builtins.property
     def turn(self) -> _usage_pb2.Usage:
         """The total of the running turn; unset outside a turn."""
@@ -222,10 +225,11 @@ class UsageUpdate(_message.Message):
         *,
         turn: _usage_pb2.Usage | None = ...,
         session: _usage_pb2.Usage | None = ...,
+        context_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["session", b"session", "turn", b"turn"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["session", b"session", "turn", b"turn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_tokens", b"context_tokens", "session", b"session", "turn", b"turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,9 +1,9 @@
-"""`sandlot sessions`: inspects and controls the sessions of a running server."""
+"""`sandlot sessions`: inspects and controls sessions."""
 
 from sandlot_server.cli.parsing import Group
 from sandlot_server.cli.sessions import answering, changes, controlling, copying, reading
 
-app = Group(help="Inspect and control the sessions of the server at SANDLOT_ADDRESS, or on this machine.")
+app = Group(help="Inspect and control the sessions at SANDLOT_ADDRESS, or else those on this machine.")
 app.add("list")(reading.list_sessions)
 app.add()(reading.show)
 app.add()(reading.watch)

@@ -55,13 +55,8 @@ def diff(
     if stat:
         _print_files(found.file_changes)
     else:
-        screen = Screen(sys.stdout)
-        for change in found.file_changes:
-            screen.note(one_line(" ".join(_row(change))), "bold")
-            for line in change.diff.replace("\r\n", "\n").split("\n")[2:-1]:
-                screen.note(line, DIFF_STYLES.get(line[:1], ""))
-    files = f"{found.total_files:,} file{'s' * (found.total_files != 1)}"
-    print(f"{files} changed, +{found.added_lines:,} -{found.removed_lines:,}")
+        show_diffs(Screen(sys.stdout), found.file_changes)
+    print(diff_summary(found))
 
 
 def push(
@@ -103,7 +98,7 @@ def rewind(
     if turn and undo:
         raise BadParameter("give either --turn or --undo.")
     with opened(server, session_id) as session:
-        turn = turn or ("" if undo else _latest_remembered_turn(session))
+        turn = turn or ("" if undo else latest_remembered_turn(session.events(skip_deltas=True)))
         if preview:
             _print_preview(session.preview_rewind(turn, undo_id=undo, keep_files=keep_files))
             return
@@ -118,6 +113,18 @@ def rewind(
             raise FailedPrecondition(error.reason, message) from None
     _print_files(done.file_changes, done.conflicts, "overrode later work")
     print(f"Rewound. To undo it: sandlot sessions rewind {session_id} --undo {done.id}")
+
+
+def show_diffs(screen: Screen, changes: Iterable[pb.FileChange], *, bodies: bool = True) -> None:
+    for change in changes:
+        screen.note(one_line(" ".join(_row(change))), "bold")
+        for line in change.diff.replace("\r\n", "\n").split("\n")[2:-1] if bodies else ():
+            screen.note(line, DIFF_STYLES.get(line[:1], ""))
+
+
+def diff_summary(found: pb.Diff) -> str:
+    files = f"{found.total_files:,} file{'s' * (found.total_files != 1)}"
+    return f"{files} changed, +{found.added_lines:,} -{found.removed_lines:,}"
 
 
 def _print_preview(preview: pb.RewindPreview) -> None:
@@ -138,10 +145,10 @@ def _row(change: pb.FileChange) -> tuple[str, str, str]:
     return word(change, "kind"), moved + change.path, change_summary(change)
 
 
-def _latest_remembered_turn(session: sandlot.Session) -> str:
+def latest_remembered_turn(events: Iterable[pb.Event]) -> str:
     started: list[str] = []
     forgotten: Sequence[str] = ()
-    for event in session.events(skip_deltas=True):
+    for event in events:
         started += [event.turn_id] if event.HasField("turn_started") else []
         forgotten = (
             event.session_rewound.forgotten_turn_ids if event.HasField("session_rewound") else forgotten

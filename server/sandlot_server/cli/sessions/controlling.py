@@ -5,6 +5,7 @@ from typing import Annotated
 from click import BadParameter
 
 import sandlot
+from sandlot_server.cli import kept
 from sandlot_server.cli.options import Server, not_empty
 from sandlot_server.cli.parsing import Argument, Option
 from sandlot_server.cli.screen import word
@@ -80,8 +81,12 @@ def compact(
 
 def delete(*, session_ids: Annotated[list[str], Argument(metavar="SESSION")], server: Server) -> None:
     """Erase sessions. A workspace that you supplied is left as it is."""
-    with server.connect() as client:
-        for session in [client.session(session_id) for session_id in dict.fromkeys(session_ids)]:
+    for session_id in session_ids[1:]:  # a wrong name among them deletes nothing
+        if server.address or not kept.holding(session_id):
+            with opened(server, session_id):
+                pass
+    for session_id in dict.fromkeys(session_ids):
+        with opened(server, session_id) as session:
             session.delete()
             print(f"Deleted {session.id}.")
 

@@ -1,22 +1,18 @@
 """The commands that change nothing."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import UTC
 from typing import Annotated, Literal
 
 import click
 
-import sandlot
 from sandlot import v1 as pb
-from sandlot_server.cli.inbox import summary
-from sandlot_server.cli.options import Json, Server, not_empty, pairs
+from sandlot_server.cli.options import Json, Server, Verbose, not_empty, pairs
 from sandlot_server.cli.parsing import Option
 from sandlot_server.cli.screen import ago, dollars, print_json, print_list, print_table, usage_summary, word
-from sandlot_server.cli.sessions.finding import SessionId, opened
+from sandlot_server.cli.sessions.finding import SessionId, connected, listed, opened
 from sandlot_server.cli.transcript import Transcript
 
-Verbose = Annotated[bool, Option("--verbose", "-v", help="Show reasoning, and all of each output.")]
 State = Literal["starting", "idle", "running", "waiting", "suspended"]
 
 
@@ -33,34 +29,17 @@ def list_sessions(
     server: Server,
 ) -> None:
     """List sessions, newest first."""
+    found = listed(
+        server, state=state and state.upper(), labels=pairs(label, "--label"), parent_session_id=parent
+    )
+    by_id = {it.info.id: it for it in found}
 
     def row(it: pb.Session) -> Sequence[object]:
-        title = title_of(client, it)
-        return (
-            it.id,
-            it.agent,
-            word(it, "state"),
-            ago(it.update_time),
-            dollars(it.usage),
-            title,
-            waiting.get(it.id, ""),
-        )
+        _, title, waiting = by_id[it.id]
+        return it.id, it.agent, word(it, "state"), ago(it.update_time), dollars(it.usage), title, waiting
 
-    with server.connect() as client:
-        labels = pairs(label, "--label")
-        found = client.sessions(state=state and state.upper(), labels=labels, parent_session_id=parent)
-        waiting = {} if as_json else {it.session_id: summary(it) for it in reversed(list(client.inbox()))}
-        print_list(
-            found, ("ID", "AGENT", "STATE", "UPDATED", "COST", "TITLE", "WAITING"), row, as_json, (5, 6)
-        )
-
-
-def title_of(client: sandlot.Client, info: pb.Session) -> str:
-    """Its label `title`, or else the start of its first prompt."""
-    with suppress(sandlot.NotFound):
-        title = info.labels.get("title") or next(client.session(info.id).turns(page_size=1), pb.Turn()).prompt
-        return title.strip().partition("\n")[0][:80]
-    return ""
+    head = "ID", "AGENT", "STATE", "UPDATED", "COST", "TITLE", "WAITING"
+    print_list((it.info for it in found), head, row, as_json, (5, 6))
 
 
 def show(*, session_id: SessionId, verbose: Verbose = False, as_json: Json = False, server: Server) -> None:
@@ -110,11 +89,13 @@ def watch(
     server: Server,
 ) -> None:
     """Follow a session. Ctrl-C leaves it running."""
-    with server.connect() as client:
+    with connected(server, session_id) as (client, keeper):
         session = client.session(session_id)
-        client.retry_for = None
+        if not keeper:
+            client.retry_for = None
         present = print_json if as_json else Transcript(session, verbose).show
-        for event in session.watch(after=after, turn_id=turn):
+        read = session.events if keeper and keeper.is_ours else session.watch  # nothing more can happen there
+        for event in read(after=after, turn_id=turn):
             present(event)
 
 

@@ -118,7 +118,7 @@ async def place(services: Services, session: pb.Session) -> None:
             raise FailedPrecondition(
                 "SANDBOX_OWNED",
                 f"The sandbox ends with the session {sandbox.owner_session_id!r}. "
-                "To share one, use CreateSandbox.",
+                "To share one, create a sandbox of its own first.",
             )
         if session.cwd not in ("", sandbox.workspace, sandbox.mount_path):
             raise InvalidArgument(

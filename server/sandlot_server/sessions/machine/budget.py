@@ -27,7 +27,7 @@ def add_time(state: State, seconds: float) -> None:
 def begin_turn(t: Transition, turn: Turn) -> None:
     meter = t.state.meter
     meter.turn, meter.unpriced_model, meter.unreported_by = pb.Usage(), None, ""
-    meter.project, meter.payer = None, turn.resource.created_by
+    meter.project, meter.payer, meter.context_tokens = None, turn.resource.created_by, 0
     _plan_next_store(t)
     check(t, or_reached=True)
 
@@ -65,6 +65,7 @@ def charge_call(t: Transition, ended: inputs.CallEnded) -> None:
         used = pb.Usage(input_tokens=tokens.input, cached_input_tokens=tokens.cache_read)
         used.MergeFrom(pb.Usage(output_tokens=tokens.output, cost_usd=ended.cost_usd))
         meter.model = call.model
+        meter.context_tokens = max(meter.context_tokens, tokens.input + tokens.output)
         _spend(t, used, 0 if t.abilities.knows_prices else _unpriced(used))
         charge(t, used)
     elif call.ending in (Ending.WHOLE, Ending.TRUNCATED):  # usage comes last, so a cut reply has none
@@ -80,6 +81,7 @@ def usage_reported(t: Transition, report: inputs.UsageReported) -> None:
         used, meter.provisional = usage.difference(used, meter.provisional), pb.Usage()
     else:
         meter.provisional = usage.total(meter.provisional, used)
+        meter.context_tokens = max(meter.context_tokens, used.input_tokens + used.output_tokens)
     if usage.total(meter.turn, used) != meter.turn or not report.is_total:
         _spend(t, used, unpriced)
         charge(t, used)
@@ -194,5 +196,6 @@ def _objection(budget: pb.Budget, used: pb.Usage, meter: Meter, or_reached: bool
 def _publish(t: Transition) -> None:
     state, meter = t.state, t.state.meter
     update = pb.UsageUpdate(turn=meter.turn if state.turn else None, session=meter.session)
+    update.context_tokens = meter.context_tokens
     t.emit(state.turn_id, usage_updated=update)
     t.tell_parent(inputs.ChildUsage(state.session.id, usage.total(meter.session)))

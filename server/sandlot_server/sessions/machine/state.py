@@ -271,6 +271,7 @@ class Meter(Struct):
     project: Allowance | None = None  # its month, as last read, with this session's use since
     payer: str = ""  # who asked for the latest turn
     model: str = ""  # of the latest call
+    context_tokens: int = 0  # the turn's largest call, since agents make small ones on the side
     unpriced_model: str | None = None  # of a call whose cost is unknown
     unreported_by: str = ""  # who left out the usage of a call
     next_store: float = math.inf  # working time passes with no event, so it is stored now and then

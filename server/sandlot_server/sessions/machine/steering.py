@@ -15,11 +15,11 @@ def steer(t: Transition, command: inputs.Steer) -> None:
     turn = t.state.turn
     if turn is None or turn.id != command.turn_id or turn.stop or turn.is_ending:
         raise FailedPrecondition(
-            "TURN_NOT_RUNNING", "Only a running turn can be steered. Use CreateTurn instead."
+            "TURN_NOT_RUNNING", "Only a running turn can be steered. Send it as a new prompt."
         )
     if turn.resource.compact:
         raise FailedPrecondition(
-            "TURN_NOT_RUNNING", "A compaction cannot be steered. Use CreateTurn instead."
+            "TURN_NOT_RUNNING", "A compaction cannot be steered. Send it as a new prompt."
         )
     if (
         len(turn.steering) >= _MAX_WAITING

@@ -59,7 +59,7 @@ class Watchers:
         if self._count >= (limit := self._limits.max_watchers):
             raise ResourceExhausted(
                 "TOO_MANY_WATCHERS",
-                f"{limit} streams are open (limits.max_watchers). Close one, or use ListEvents.",
+                f"{limit} streams are open (limits.max_watchers). Close one, or poll for events.",
             )
 
     async def watch(self, request: pb.WatchEventsRequest) -> AsyncGenerator[Served, None]:
