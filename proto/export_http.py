@@ -7,6 +7,7 @@ import export_reference
 import export_routes
 import export_service_config
 from api_model import ROOT, Api
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
 api = Api()
 services = ", ".join(service.full_name for service in api.services)
@@ -21,3 +22,10 @@ for name, text in {
     path = ROOT / name
     if not path.exists() or path.read_text() != text:
         path.write_text(text)
+
+# To the transcoder, WatchEvents returns bytes: see server/sandlot_server/rpc/lines.py.
+descriptors = FileDescriptorSet.FromString((ROOT / "deploy/sandlot.binpb").read_bytes())
+for method in (method for file in descriptors.file for it in file.service for method in it.method):
+    if method.name == "WatchEvents":
+        method.output_type = ".google.api.HttpBody"
+(ROOT / "deploy/sandlot.binpb").write_bytes(descriptors.SerializeToString(deterministic=True))

@@ -30,7 +30,8 @@ export default defineConfig({
         codeSplitting: {
           groups: [
             { name: "xterm", test: /node_modules\/@xterm\/.*js$/ },
-            { name: "libraries", test: /node_modules\/(?!@xterm|lucide)/ },
+            { name: "syntax", test: /node_modules\/(highlight\.js|lowlight|devlop)/ },
+            { name: "libraries", test: /node_modules\/(?!@xterm|lucide|highlight\.js|lowlight|devlop)/ },
           ],
         },
       },

@@ -76,7 +76,13 @@ function envoy_on_request(request)
 
   if call.json_stream then
     local wants_events = (headers:get("accept") or ""):lower():find("text/event-stream", 1, true)
-    request:streamInfo():dynamicMetadata():set("sandlot", "stream", wants_events and "events" or "lines")
+    local kind = wants_events and "events" or "lines"
+    -- A session's events may have many watchers, so the server writes their lines, once.
+    if call.request == "WatchEventsRequest" then
+      headers:replace("x-stream-as", kind)
+      kind = "finished"
+    end
+    request:streamInfo():dynamicMetadata():set("sandlot", "stream", kind)
   end
   -- The transcoder drops it, and by it the server tells a whole upload from one that was cut short.
   local length = not call.json_body and headers:get("content-length")
@@ -127,6 +133,7 @@ function envoy_on_response(response)
   headers:remove("content-length")
   headers:replace("cache-control", "no-store")
   headers:replace("x-accel-buffering", "no")  -- or an nginx in front holds the lines back
+  if noted.stream == "finished" then return end
   -- The transcoder writes whole messages, so no line spans two chunks.
   for chunk in response:bodyChunks() do
     local text, out, at = chunk:getBytes(0, chunk:length()), {}, 1

@@ -621,6 +621,8 @@ local messages = {
     {json = "baseCommit", proto = "base_commit"},
     {json = "gitUrl", proto = "git_url"},
     {json = "projectPolicy", proto = "project_policy", message = "PermissionPolicy"},
+    {json = "lastStopReason", proto = "last_stop_reason", values = {"STOP_REASON_UNSPECIFIED", "COMPLETED", "CANCELLED", "FAILED", "LIMIT_REACHED", "REFUSED"}},
+    {json = "startedWarm", proto = "started_warm"},
   },
   ["SignalProcessRequest"] = {
     {json = "sandboxId", proto = "sandbox_id"},
@@ -665,6 +667,7 @@ local messages = {
     {json = "ttl", proto = "ttl", message = "google.protobuf.Duration"},
     {json = "expireTime", proto = "expire_time", message = "google.protobuf.Timestamp"},
     {json = "secret", proto = "secret"},
+    {json = "admin", proto = "admin"},
   },
   ["Tool"] = {
     {json = "name", proto = "name"},
@@ -683,6 +686,7 @@ local messages = {
     {json = "attachments", proto = "attachments", repeated = true, message = "Attachment"},
     {json = "failIfBusy", proto = "fail_if_busy"},
     {json = "outputSchemaJson", proto = "output_schema_json"},
+    {json = "outputFormat", proto = "output_format", values = {"OUTPUT_FORMAT_UNSPECIFIED", "JSON", "YAML"}},
     {json = "maxOutputRetries", proto = "max_output_retries"},
     {json = "budget", proto = "budget", message = "Budget"},
     {json = "variables", proto = "variables", map = {}},
@@ -699,6 +703,8 @@ local messages = {
     {json = "createTime", proto = "create_time", message = "google.protobuf.Timestamp"},
     {json = "startTime", proto = "start_time", message = "google.protobuf.Timestamp"},
     {json = "endTime", proto = "end_time", message = "google.protobuf.Timestamp"},
+    {json = "promptTime", proto = "prompt_time", message = "google.protobuf.Timestamp"},
+    {json = "finishTime", proto = "finish_time", message = "google.protobuf.Timestamp"},
     {json = "checkResult", proto = "check_result", message = "CheckResult"},
     {json = "truncated", proto = "truncated", repeated = true, message = "Truncation"},
     {json = "fileChanges", proto = "file_changes", repeated = true, message = "FileChange"},

@@ -43,3 +43,8 @@ def _ids_in(session: pb.Session) -> list[tuple[object, str]]:
     own = [(session, name) for name in ("id", "sandbox_id", "parent_session_id", "environment")]
     sandboxes = [(session.sandbox, name) for name in ("id", "owner_session_id")]
     return [(message, name) for message, name in (*own, *sandboxes) if getattr(message, name)]
+
+
+def folder_name(session: pb.Session) -> str:
+    """Of its HOME and its checkpoints. A warm agent has those before its session has an id."""
+    return "+warm" if session.started_warm else session.id

@@ -38,13 +38,13 @@ def read_until(window, *marks, seconds=60):
 def echoes(window):
     read_until(window, "context")
     window.enter("FLOOD 100000")
-    seen, waits = read_until(window, "1000 xxx"), []
-    while b"99999 x" not in seen:
+    seen, waits = read_until(window, "xxx"), []
+    while b"Completed" not in seen:
         began = time.monotonic()
         window.type("\x7f" + (key := KEYS[len(waits) % len(KEYS)]))
         seen = read_until(window, key)
         waits.append((time.monotonic() - began) * 1e3)
-        seen += read_until(window, "99999 x", seconds=0.05)
+        seen += read_until(window, "Completed", seconds=0.05)
     return {"p50 ms": statistics.median(waits), "slowest ms": max(waits), "keys": len(waits)}
 
 

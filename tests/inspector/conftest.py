@@ -49,6 +49,7 @@ def visit(browser):
         server.secrets.append(token.secret)
         page = context.new_page()
         page.goto(sign_in.link(url or server.http_url, token))
+        page.wait_for_selector("h1", state="attached")
         if route:
             page.goto(f"{url or server.http_url}/ui/#/{route}")
         return page

@@ -37,3 +37,9 @@ def open_tab(page, name):
 def choose(page, action):
     button(page, "Session actions").click()
     page.get_by_role("menuitem", name=action, exact=True).click()
+
+
+def press_alone(page, key):
+    """With no other key in the second before it."""
+    page.evaluate("new Promise((resume) => setTimeout(resume, 1100))")
+    page.keyboard.press(key)

@@ -4,7 +4,8 @@ import pytest
 from playwright.sync_api import expect
 
 from sandlot import v1 as pb
-from tests.inspector.page import button, open_tab, permission, said, send, transcript
+from sandlot_server.cli import sign_in
+from tests.inspector.page import button, open_tab, permission, said, transcript
 
 pytestmark = pytest.mark.system
 
@@ -45,10 +46,11 @@ def test_an_agents_text_is_never_html_and_fetches_nothing(visit, server):
         listener.accept()[0].close()
 
 
-def test_a_command_to_approve_shows_its_invisible_characters(visit, server):
+@pytest.mark.parametrize("asked", ["PERMIT echo", "WRITE a.txt"])
+def test_what_is_to_be_approved_shows_its_invisible_characters(visit, server, asked):
     session = server.session()
-    session.start("PERMIT echo a\u202eb")
-    expect(permission(visit(server, f"sessions/{session.id}"))).to_contain_text(r"echo a\u{202e}b")
+    session.start(f"{asked} a\u202eb\u3164")
+    expect(permission(visit(server, f"sessions/{session.id}"))).to_contain_text(r"a\u{202e}b\u{3164}")
 
 
 def test_the_token_leaves_the_address_and_the_main_one_is_not_taken(visit, server):
@@ -63,9 +65,13 @@ def test_the_token_leaves_the_address_and_the_main_one_is_not_taken(visit, serve
     assert server.token not in page.url + str(page.context.storage_state())
 
 
-def test_an_expired_link_asks_for_a_new_one(visit, server):
+def test_an_expired_link_says_so_and_leaves_a_sign_in_alone(visit, server):
     token = server.stub.CreateToken(pb.CreateTokenRequest(token={"ttl": {"nanos": 1000}}))
-    expect(visit(server, token=token).get_by_role("heading", level=1)).to_have_text("Your sign-in has ended")
+    expect(visit(server, token=token).get_by_role("alert")).to_contain_text("expired")
+    page = visit(server, "agents")
+    page.goto(sign_in.link(server.http_url, token))
+    expect(page.get_by_role("alert")).to_contain_text("earlier sign-in is kept")
+    expect(page.get_by_role("heading", level=1)).to_have_text("New session")
 
 
 def test_a_link_for_reading_one_session(visit, server):
@@ -76,8 +82,7 @@ def test_a_link_for_reading_one_session(visit, server):
     )
     page = visit(server, token=token)
     expect(transcript(page)).to_contain_text("shared")
-    send(page, "SAY more")
-    expect(page.get_by_role("alert")).to_contain_text("read-only")
+    expect(page.get_by_role("region", name="Signed in")).to_contain_text("Read-only · one session")
     expect(page.get_by_role("navigation", name="Sessions").get_by_role("link")).to_contain_text([session.id])
-    for absent in (other.id, "Terminal", "Rewind", "New"):
+    for absent in (other.id, "Terminal", "Rewind", "New", "Send", "Delete", "Inbox"):
         expect(page.locator("body")).not_to_contain_text(absent)

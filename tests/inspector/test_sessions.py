@@ -5,7 +5,17 @@ from playwright.sync_api import expect
 
 from sandlot import v1 as pb
 from tests.clients import scenario
-from tests.inspector.page import button, choose, permission, prompt_box, said, send, state, transcript
+from tests.inspector.page import (
+    button,
+    choose,
+    permission,
+    press_alone,
+    prompt_box,
+    said,
+    send,
+    state,
+    transcript,
+)
 from tests.support.driver import ALLOW_ALL
 from tests.support.server import install
 
@@ -48,7 +58,7 @@ def test_a_reload_and_a_restart_lose_nothing(visit, start_server):
     prompt_box(page).press("Enter")
     server.restart()
     expect(page.get_by_text("out of reach")).to_be_hidden()
-    expect(transcript(page)).to_contain_text("The server stopped.")
+    expect(transcript(page)).to_contain_text("Parked The server stopped.")
     permission(page).get_by_role("button", name="Deny").first.click()
     expect(said(page).last).to_have_text("half written")
     expect(permission(page)).to_be_hidden()
@@ -89,7 +99,7 @@ def test_requests_are_answered_by_key(visit, server):
         page.keyboard.press("/")
         page.keyboard.type("any")  # typing answers nothing
         page.keyboard.press("Escape")
-        page.keyboard.press(key)
+        press_alone(page, key)
     expect(page.get_by_role("form", name="Question")).to_be_visible()
     page.keyboard.press("2")
     page.keyboard.press("Enter")
@@ -106,7 +116,7 @@ def test_steer_queue_and_stop(visit, server):
     expect(said(page)).to_have_text(["working"])
     prompt_box(page).fill("SAY this way")
     button(page, "Steer").click()
-    expect(transcript(page)).to_contain_text("SAY this way")
+    expect(transcript(page)).to_contain_text("Steer · not yet with the modelSAY this way")
     expect(prompt_box(page)).to_be_empty()
 
     page.locator("input[type=file]").set_input_files({"name": "a.txt", "mimeType": "", "buffer": b"abc"})
@@ -116,6 +126,7 @@ def test_steer_queue_and_stop(visit, server):
     button(page, "Stop").click()
     expect(said(page).last).to_have_text("next")
     expect(transcript(page)).to_contain_text("Cancelled")
+    expect(transcript(page)).to_contain_text("Steer · not delivered")
     expect(button(page, "a.txt · 3 B")).to_be_visible()
 
 
@@ -131,12 +142,20 @@ def test_rewind_fork_swap_and_delete(visit, server, tmp_path):
     expect(page.locator(".forgotten").first).to_be_visible()
     assert not (tmp_path / "a.txt").exists()
     button(page, "Undo").click()
+    expect(dialog.locator(".diff")).to_contain_text("a.txt")
+    assert not (tmp_path / "a.txt").exists()
+    button(dialog, "Undo").click()
     expect(page.locator(".forgotten")).to_have_count(0)
     assert (tmp_path / "a.txt").exists()
 
     choose(page, "Fork")
     button(dialog, "Fork").click()
     expect(page.get_by_role("heading", level=1)).to_have_text(f"Fork of {session.id}")
+    page.get_by_role("link", name="Its original").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text(session.id)
+    choose(page, "Fork")
+    button(dialog, "Fork").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text(f"Fork 2 of {session.id}")
     choose(page, "Swap agent")
     dialog.get_by_role("combobox", name="Agent", exact=True).select_option("codex")
     button(dialog, "Swap").click()
@@ -147,7 +166,7 @@ def test_rewind_fork_swap_and_delete(visit, server, tmp_path):
     choose(page, "Delete")
     button(dialog, "Delete").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("New session")
-    assert [each.id for each in server.stub.ListSessions(pb.ListSessionsRequest()).sessions] == [session.id]
+    assert len(server.stub.ListSessions(pb.ListSessionsRequest()).sessions) == 2
 
 
 def test_fork_is_offered_only_while_the_agent_has_it(visit, server):
@@ -172,7 +191,7 @@ def test_copied_curl_commands_run(visit, server):
 
     def copied():
         button(page, "Copy as curl").click()
-        expect(page.get_by_role("alert")).to_have_text("Copied")
+        expect(page.get_by_role("alert")).to_contain_text("Set SANDLOT_TOKEN")
         button(page, "Dismiss").click()
         return page.evaluate("navigator.clipboard.readText()")
 
@@ -187,6 +206,8 @@ def test_copied_curl_commands_run(visit, server):
     assert "turnEnded" in curl(copied())
     expect(said(page)).to_have_text(["it's $HOME and id"])
 
+    button(page, "Send").click()
+    expect(said(page)).to_have_count(2)
     choose(page, "Settings")
     page.get_by_label("Title").fill("Renamed")
     button(page, "Save").click()
@@ -196,3 +217,5 @@ def test_copied_curl_commands_run(visit, server):
     page.get_by_role("link", name="API calls").click()
     curl(page.locator(".command", has_text="UpdateSession").locator("pre").inner_text())
     assert session.get().labels == {"title": "Renamed"}
+    curl(page.locator(".command", has_text="CreateTurn").locator("pre").inner_text())
+    assert len(session.call("ListTurns").turns) == 3

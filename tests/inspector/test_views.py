@@ -13,7 +13,7 @@ def test_the_timeline_and_the_events(visit, server):
     page = visit(server, f"sessions/{session.id}/timeline")
     timeline = page.get_by_role("region", name="Timeline")
     expect(timeline.locator(".turn")).to_contain_text("1.2K tokens in, 34 out · $0.2500")
-    expect(timeline.locator(".step")).to_contain_text(["echo needle", "Says: done"])
+    expect(timeline.locator(".step")).to_contain_text(["Starting", "echo needle", "Checkpoint"])
 
     open_tab(page, "Events")
     page.get_by_label("Kind of event").select_option("item_completed")
@@ -43,11 +43,19 @@ def test_files_are_listed_read_uploaded_and_downloaded(visit, server, tmp_path):
 
 
 def test_the_terminal_outlives_a_reload(visit, server):
-    page = visit(server, f"sessions/{server.session().id}/terminal")
+    page = visit(
+        server, f"sessions/{server.session().id}/terminal", permissions=["clipboard-read", "clipboard-write"]
+    )
     screen = page.locator(".xterm-rows")
     expect(page.get_by_label("Terminal input")).to_be_focused()
     page.keyboard.type("kept=$((6 * 7)); printf '\\033[31mred%s\\033[0m\\n' $kept\n")
     expect(screen.get_by_text("red42", exact=True)).to_have_css("color", "rgb(204, 0, 0)")
+    page.keyboard.type("printf '\\033[38;2;1;2;3mtrue%s\\033[0m\\n' $kept\n")
+    expect(screen.get_by_text("true42", exact=True)).to_have_css("color", "rgb(1, 2, 3)")
+    screen.get_by_text("true42", exact=True).dblclick(force=True)
+    page.keyboard.press("Control+c")
+    expect(page.get_by_role("alert")).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == "true42"
     page.reload()
     expect(screen).to_contain_text("red42")
     page.keyboard.type("exit $kept\n")
@@ -73,10 +81,11 @@ def test_agents_show_their_features_and_an_installations_progress(visit, start_s
 
 def test_a_phone_in_the_dark(visit, server):
     session = server.session()
-    session.start(f"SAY {'wide' * 100}\nPERMIT echo {'long' * 100}")
+    session.start(f"SAY {'wide' * 100}\nPERMIT echo {'long' * 50}")
     phone = {"viewport": {"width": 360, "height": 700}, "is_mobile": True, "has_touch": True}
     page = visit(server, color_scheme="dark", **phone)
     expect(page.locator("html")).to_have_css("background-color", "rgb(27, 27, 26)")
+    expect(page.get_by_title("Sessions that need you")).to_have_text("1")
     button(page, "Sessions").tap()
     button(page, "Light or dark").tap()
     expect(page.locator("html")).to_have_css("background-color", "rgb(255, 255, 255)")
@@ -84,7 +93,7 @@ def test_a_phone_in_the_dark(visit, server):
     expect(button(permission(page), "Allow once")).to_be_in_viewport(ratio=1)
     button(page, "Allow once").tap()
     expect(state(page)).to_have_text("Idle")
-    for tab in ("Timeline", "Events", "Files", "Transcript"):
+    for tab in ("Changes", "Timeline", "Events", "Files", "Transcript"):
         open_tab(page, tab)
         widest = "Math.max(...[...document.querySelectorAll('html, .scroller')].map((e) => e.scrollWidth))"
         assert page.evaluate(widest) <= 360, tab

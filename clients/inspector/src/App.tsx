@@ -1,30 +1,39 @@
 import { Agents } from "./pages/Agents";
 import { Commands } from "./pages/Commands";
+import { Environments } from "./pages/Environments";
+import { Inbox } from "./pages/Inbox";
 import { NewSession } from "./pages/NewSession";
+import { Project } from "./pages/Project";
 import { Sidebar } from "./pages/Sidebar";
 import { SignIn } from "./pages/SignIn";
 import { Toast } from "./parts/Toast";
 import { route } from "./route";
+import { caller, may, onlySession } from "./server/caller";
 import { status } from "./server/connection";
-import { onlySession } from "./server/token";
 import { SessionPage } from "./session/SessionPage";
 
 export function App() {
   const state = status.useValue();
-  if (state === "signed out") return <SignIn />;
+  const known = caller.useValue();
   return (
-    <div className="app">
-      <Sidebar />
-      <main>
-        {state === "offline" && (
-          <div className="banner" role="status">
-            The server is out of reach. Reconnecting…
-          </div>
-        )}
-        <Page />
-      </main>
+    <>
+      {state === "signed out" ? (
+        <SignIn />
+      ) : (
+        <div className="app">
+          {known && <Sidebar caller={known} />}
+          <main>
+            {state === "offline" && (
+              <div className="banner" role="status">
+                The server is out of reach. Reconnecting…
+              </div>
+            )}
+            {known && <Page />}
+          </main>
+        </div>
+      )}
       <Toast />
-    </div>
+    </>
   );
 }
 
@@ -34,5 +43,8 @@ function Page() {
   if (page === "agents") return <Agents />;
   if (page === "commands") return <Commands />;
   const only = onlySession();
-  return only ? <SessionPage key={only} id={only} tab={tab} path={path} /> : <NewSession />;
+  if (only) return <SessionPage key={only} id={only} tab={tab} path={path} />;
+  if (page === "environments") return <Environments />;
+  if (page === "project") return <Project />;
+  return page === "inbox" || !may("develop") ? <Inbox /> : <NewSession />;
 }

@@ -1,9 +1,9 @@
 /** Where the page is, kept in the fragment so that a reload and the back button work. */
 
 import { observable } from "./server/observable";
-import { signInFromAddress } from "./server/token";
+import { isSignInLink } from "./server/token";
 
-function read(): string[] {
+export function read(): string[] {
   try {
     return location.hash.split("/").slice(1).map(decodeURIComponent);
   } catch {
@@ -18,4 +18,4 @@ export function go(...steps: string[]): void {
   location.hash = href(...steps);
 }
 
-addEventListener("hashchange", () => (signInFromAddress() ? location.reload() : route.set(read())));
+addEventListener("hashchange", () => (isSignInLink() ? location.reload() : route.set(read())));

@@ -10,7 +10,8 @@ type Content =
   | { case: "toolRequest"; value: pb.ToolRequest }
   | { case: "notice"; value: pb.Notice }
   | { case: "turnEnd"; value: pb.Turn }
-  | { case: "rewind"; value: pb.Rewind };
+  | { case: "rewind"; value: pb.Rewind }
+  | { case: "push"; value: pb.Push };
 
 /** One thing to show. It is replaced when it changes, never altered, so a view can compare by identity. */
 export type Entry = Content & {
@@ -104,6 +105,9 @@ export class Transcript {
       }
       case "notice":
         this.#put(event, String(event.sequence), { case: "notice", value: payload.value });
+        break;
+      case "sessionPushed":
+        this.#put(event, String(event.sequence), { case: "push", value: payload.value });
         break;
       case "sessionRewound":
         this.forgottenTurnIds = new Set(payload.value.forgottenTurnIds);

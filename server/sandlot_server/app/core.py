@@ -10,6 +10,7 @@ from sandlot_server.app.retention import enforce_forever
 from sandlot_server.config import Retention
 from sandlot_server.errors import Elsewhere, SandlotError
 from sandlot_server.rpc.core import Core
+from sandlot_server.sessions.commands import warming
 from sandlot_server.sessions.commands.delegation import Delegation
 from sandlot_server.sessions.driver.registry import Registry
 from sandlot_server.sessions.driver.services import Services
@@ -30,6 +31,9 @@ async def open_core(services: Services, retention: Retention) -> AsyncIterator[C
             await core.registry.recover_all()
             tasks.start_soon(enforce_forever, core.registry, retention)
             tasks.start_soon(core.registry.wake_forever)
+            for profile in services.profiles.all():
+                if profile.warm:
+                    tasks.start_soon(warming.keep_warm, core.registry, profile)
             yield core
         finally:
             await core.stop()

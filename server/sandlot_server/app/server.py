@@ -43,6 +43,7 @@ from sandlot_server.rpc.auth import Authenticator
 from sandlot_server.rpc.core import Core
 from sandlot_server.rpc.server import run_grpc
 from sandlot_server.sandboxes.contract import OwnFiles
+from sandlot_server.sessions.commands import warming
 from sandlot_server.sessions.driver.services import Services
 from sandlot_server.settings import projects
 from sandlot_server.settings.profile_checks import check_profiles
@@ -90,6 +91,8 @@ async def run_server(options: Options, greet: Callable[[str | None, Issue | None
         )
         services = await _open_services(stack, options, token)
         check_profiles(services)
+        for profile in services.profiles.all() if options.own_repository else ():
+            profile.warm = 0  # this server lives for one command
         auth = _authenticator(services, options, token)
         services = await observed(stack, services, options.config, options.config_file)
         core = await stack.enter_async_context(open_core(services, options.config.retention))
@@ -134,6 +137,7 @@ async def run_server(options: Options, greet: Callable[[str | None, Issue | None
         if not has_successor and not replica:
             with anyio.move_on_after(_CANCEL_SECONDS):
                 await core.registry.cancel_all()
+        await warming.drop_all(core.registry)
         logger.info("stopping")
 
 

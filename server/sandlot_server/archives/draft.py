@@ -63,6 +63,7 @@ class Draft:
 async def build(services: Services, session: pb.Session, note: notes.SessionNote) -> AsyncIterator[Draft]:
     """The body adds the history, in which no turn may be open. `session` and `note` then become current."""
     await services.store.check_room()
+    session.started_warm = False
     await place(services, session)
     draft = Draft(services, session)
     try:

@@ -7,6 +7,7 @@ import anyio
 
 from sandlot import v1 as pb
 from sandlot_server.errors import FailedPrecondition
+from sandlot_server.scoping import folder_name
 from sandlot_server.sessions.driver.services import Services
 from sandlot_server.sessions.machine import notes
 from sandlot_server.workspaces import archives
@@ -65,4 +66,4 @@ async def _copy_as_archive(services: Services, source: pb.Session, fork: pb.Sess
 
 
 async def _repository(services: Services, session: pb.Session) -> Repository:
-    return await services.workspaces.checkpoints(session.sandbox, session.id, services.checkpoints)
+    return await services.workspaces.checkpoints(session.sandbox, folder_name(session), services.checkpoints)

@@ -18,6 +18,7 @@ def ui(
         str, Option("--url", metavar="URL", help="The server's HTTP front. [default: the local server's]")
     ] = "",
     read_only: Annotated[bool, Option("--read-only", help="Allow looking only.")] = False,
+    admin: Annotated[bool, Option("--admin", help="Allow managing environments and keys too.")] = False,
     session: Annotated[
         str, Option(metavar="ID", callback=options.not_empty, help="Allow only this session.")
     ] = "",
@@ -31,7 +32,7 @@ def ui(
     with server.connect() as client:
         try:
             token = client.create_token(
-                sign_in.TOKEN_NAME, read_only=read_only, session_id=session, ttl=lifetime
+                sign_in.TOKEN_NAME, read_only=read_only, admin=admin, session_id=session, ttl=lifetime
             )
         except sandlot.FailedPrecondition as error:
             if error.reason != "TOKENS_OFF" or read_only or session:

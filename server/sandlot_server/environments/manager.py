@@ -116,6 +116,24 @@ class Environments:
             await self._run(environment, "refresh", sandbox, write)
         return source
 
+    async def build_if_missing(self, session: pb.Session) -> None:
+        environment = await self.library.get(session.environment)
+        sandbox = await self._sandbox_for(environment, copy.copy(session.sandbox))
+        with self.cache.newest(self._key(environment, sandbox)) as kept:
+            if kept or not (await self.workspaces.provider(sandbox.provider)).cached_builds:
+                return
+        async with aclosing(self._follow_build(environment, sandbox, _TIDY_SECONDS)) as responses:
+            async for _ in responses:
+                pass
+
+    async def edition(self, session: pb.Session) -> bytes:
+        """Differs whenever a new workspace for the session would: by its commit, its scripts or its build."""
+        environment = await self.library.get(session.environment)
+        source = await self.mirrors(environment.id).newest(environment.git_url, session.ref)
+        sandbox = await self._sandbox_for(environment, copy.copy(session.sandbox))
+        with self.cache.newest(key := self._key(environment, sandbox)) as kept:
+            return f"{source.commit} {key} {kept and kept.workspace}".encode()
+
     async def delete(self, environment_id: str) -> None:
         await self.library.delete(environment_id)
         await self.builds.forget(environment_id)

@@ -9,6 +9,7 @@ from sandlot_server.policy import patterns, policy
 from sandlot_server.policy.policy import Facts
 from sandlot_server.policy.uses import is_command, paths_of, uses_of
 from sandlot_server.sandboxes.contract import Sandbox, Survey
+from sandlot_server.scoping import folder_name
 
 _MAX_PATHS = 2000
 
@@ -21,7 +22,7 @@ def needs_facts(session: pb.Session, call: pb.ToolCall) -> bool:
 
 async def gather(session: pb.Session, sandbox: Sandbox, call: pb.ToolCall) -> Facts:
     cwd, rules = session.cwd, _path_rules(session)
-    home = (await sandbox.home(session.id)).path if is_command(call) else ""
+    home = (await sandbox.home(folder_name(session))).path if is_command(call) else ""
     uses = [use for use in uses_of(call, cwd, home) if use.path and policy.is_plausible(use.path)]
     if len(uses) > _MAX_PATHS:
         return Facts(failed=True)

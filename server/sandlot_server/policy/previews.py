@@ -12,6 +12,7 @@ from sandlot_server.errors import NotFound, SandlotError
 from sandlot_server.policy.uses import arguments_of
 from sandlot_server.sandboxes.contract import Command, Sandbox
 from sandlot_server.sandboxes.one_shot import run_command
+from sandlot_server.scoping import folder_name
 
 _MAX_FILE_BYTES = 1 << 20
 _READ_SECONDS = 10
@@ -84,7 +85,9 @@ async def _content(session: pb.Session, sandbox: Sandbox, path: str) -> bytes | 
         return None
     except SandlotError:
         # It is outside the workspace. A command reads it, and so sees no more than the agent does.
-        command = Command(["sh", "-c", _READ, posixpath.join(session.cwd, path)], {}, session_id=session.id)
+        command = Command(
+            ["sh", "-c", _READ, posixpath.join(session.cwd, path)], {}, session_id=folder_name(session)
+        )
         result = await run_command(
             sandbox, command, seconds=_READ_SECONDS, max_output_bytes=2 * _MAX_FILE_BYTES
         )

@@ -10,6 +10,7 @@ from sandlot import v1 as pb
 from sandlot_server.archives import exporting, fork, importing, transcript
 from sandlot_server.errors import NotFound
 from sandlot_server.projects import limits
+from sandlot_server.rpc import lines
 from sandlot_server.rpc.auth import Authenticator
 from sandlot_server.rpc.core import Core
 from sandlot_server.rpc.dispatch import Call
@@ -152,9 +153,9 @@ class AgentService:
         watch = pb.WatchEventsRequest(session_id=request.session_id, after_sequence=_cursor(request, call))
         await self._watchers.check(watch)  # a turn must not be accepted by a call that then fails
         watch.turn_id = (await self.CreateTurn(request, call)).id
-        async with aclosing(self.WatchEvents(watch, call)) as batches:
+        async with aclosing(self._watchers.watch(watch)) as batches:
             async for batch in batches:
-                yield batch
+                yield _event_batch(batch)
 
     async def ListTurns(self, request: pb.ListTurnsRequest, _: Call) -> pb.ListTurnsResponse:
         return await queries.list_turns(self._store, request)
@@ -174,9 +175,14 @@ class AgentService:
 
     async def WatchEvents(self, request: pb.WatchEventsRequest, call: Call) -> Stream[bytes, None]:
         request.after_sequence = _cursor(request, call)
+        kind = lines.wanted(call.metadata)
         async with aclosing(self._watchers.watch(request)) as batches:
             async for batch in batches:
-                yield _event_batch(batch)
+                if not kind:
+                    yield _event_batch(batch)
+                    continue
+                for piece in lines.pieces(batch):
+                    yield lines.of_batch(piece, kind).SerializeToString()
 
     async def ListEvents(self, request: pb.ListEventsRequest, _: Call) -> pb.ListEventsResponse:
         return await self._watchers.list(request)

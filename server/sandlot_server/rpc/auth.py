@@ -15,9 +15,15 @@ import anyio
 import msgspec
 
 from sandlot import v1 as pb
-from sandlot_server.errors import FailedPrecondition, InvalidArgument, SandlotError, Unauthenticated
+from sandlot_server.errors import (
+    FailedPrecondition,
+    InvalidArgument,
+    PermissionDenied,
+    SandlotError,
+    Unauthenticated,
+)
 from sandlot_server.projects.directory import KEY_PREFIX, Directory, digest_of, no_such_project
-from sandlot_server.rpc.access import DEVELOPER, MAIN, OPERATOR, Caller
+from sandlot_server.rpc.access import ADMIN, DEVELOPER, MAIN, OPERATOR, Caller
 from sandlot_server.scoping import DEFAULT
 from sandlot_server.store.contract import Store
 
@@ -88,6 +94,12 @@ class Authenticator:
             raise InvalidArgument(
                 "BAD_TOKEN_REQUEST", "name must have at most 128 characters, and not be 'main'."
             )
+        if asked.admin and (asked.read_only or asked.session_id):
+            raise InvalidArgument("BAD_TOKEN_REQUEST", "admin goes with neither read_only nor session_id.")
+        if asked.admin and maker.rights < ADMIN:
+            raise PermissionDenied(
+                "TOKEN_SCOPE", "A token has no more rights than its maker. Leave admin out."
+            )
         name = asked.name or "scoped"
         caller = msgspec.structs.replace(
             maker,
@@ -96,11 +108,12 @@ class Authenticator:
             session_id=asked.session_id,
             expires=min(time.time() + seconds, maker.expires),
             session_created_ns=created_ns,
-            role=DEVELOPER,
+            role=ADMIN if asked.admin else DEVELOPER,
             is_scoped=True,
         )
         claims = _base64(msgspec.json.encode(caller))
         token = pb.Token(name=caller.name, read_only=caller.read_only, session_id=caller.session_id)
+        token.admin = asked.admin
         token.secret = f"{_PREFIX}{claims}.{self._sign(claims)}"
         token.expire_time.FromNanoseconds(int(caller.expires * 1e9))
         return token

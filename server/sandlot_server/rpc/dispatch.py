@@ -20,7 +20,7 @@ from google.protobuf.message import DecodeError, Message
 from google.rpc import error_details_pb2, status_pb2
 
 from sandlot_server.errors import InvalidArgument, SandlotError, first_cause
-from sandlot_server.rpc import ids
+from sandlot_server.rpc import ids, lines
 from sandlot_server.rpc.access import OPERATOR, Caller
 from sandlot_server.rpc.auth import PROJECT_HEADER, Authenticator
 from sandlot_server.rpc.oversized import MAX_FIELDS, refuse_oversized
@@ -138,7 +138,7 @@ class _Method:
         except Exception as error:
             status = self._status(first_cause(error), project)
         if streaming and "x-envoy-original-path" in metadata:
-            await _write(context, self._in_band(status))
+            await _write(context, self._in_band(status, metadata))
         trailers = (("grpc-status-details-bin", status.SerializeToString()),)
         return await context.abort(_CODES[status.code], status.message, trailers)
 
@@ -152,8 +152,10 @@ class _Method:
         status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=ERROR_DOMAIN))
         return status
 
-    def _in_band(self, status: status_pb2.Status) -> bytes:
+    def _in_band(self, status: status_pb2.Status, metadata: dict[str, Any]) -> bytes:
         """Envoy hides the status of a transcoded stream that has begun."""
+        if self.descriptor.name == "WatchEvents" and (kind := lines.wanted(metadata)):
+            return lines.of_failure(status, kind).SerializeToString()
         if "error" in self.descriptor.output_type.fields_by_name:
             reply_type: Any = message_factory.GetMessageClass(self.descriptor.output_type)
             return _serialize(reply_type(error=status), DEFAULT)

@@ -66,7 +66,15 @@ def _beyond_a_route(router: pb.Profile, target: pb.Profile) -> str:
     """The first setting of the target that a route could not apply."""
     for ours, theirs in ((router.session, target.session), (router, target)):
         for field, value in theirs.ListFields():
-            free = field.name in ("id", "description", "session", "max_examples", *choices.FIELDS)
+            free = field.name in (
+                "id",
+                "description",
+                "session",
+                "max_examples",
+                "warm",
+                "variables",
+                *choices.FIELDS,
+            )
             if not free and value != getattr(ours, field.name):
                 return str(field.name)
     return ""

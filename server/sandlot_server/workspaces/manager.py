@@ -402,6 +402,14 @@ class Workspaces:
         hold = None if await self._is_local(sandbox) else lambda: self.hold(sandbox.id)
         return Repository(self.site, sandbox, session_id, config, hold)
 
+    async def give(self, sandbox_id: str, former_owner: str, owner: str) -> None:
+        async with self._lock(sandbox_id):
+            record = await self._load(sandbox_id)
+            record.owner_session_id = owner
+            await self._save(record)
+            self._usage.claim(sandbox_id, owner)
+            self._usage.unclaim(sandbox_id, former_owner)
+
     async def release(self, sandbox_id: str, session_id: str) -> None:
         """That session was suspended. A sandbox with an owner sleeps once it and its children do."""
         self._usage.unclaim(sandbox_id, session_id)

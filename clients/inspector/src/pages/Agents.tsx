@@ -4,6 +4,7 @@ import { useState } from "react";
 import { Button, Empty, PageHeader } from "../parts/controls";
 import { words } from "../parts/format";
 import { useLoaded } from "../parts/hooks";
+import { may } from "../server/caller";
 import { all, client } from "../server/connection";
 
 const { NATIVE, EMULATED } = pb.Agent_Support;
@@ -17,7 +18,8 @@ export function Agents() {
       </PageHeader>
       {error && <Empty title={error.message} />}
       {agents && (
-        <div className="page wide">
+        // biome-ignore lint/a11y/noNoninteractiveTabindex: it is scrolled by keyboard
+        <div className="page wide" tabIndex={0}>
           <div className="cards">
             {agents.map((agent) => (
               <AgentCard key={agent.id} listed={agent} />
@@ -76,7 +78,9 @@ function AgentCard({ listed }: { listed: pb.Agent }) {
         </div>
       ) : (
         !agent.installed &&
-        agent.version && (
+        may("develop") &&
+        agent.version &&
+        may("develop") && (
           <Button icon={Download} onClick={install}>
             Install {agent.version}
           </Button>

@@ -16,7 +16,8 @@ export function Commands() {
       {made.length ? (
         <div className="page">
           <p className="muted">
-            Each command that this tab has sent since it was loaded, as curl. Newest first.
+            Each command that this tab has sent since it was loaded, as curl. Newest first. To run one, set{" "}
+            <code>SANDLOT_TOKEN</code> to a key, or to the server’s token.
           </p>
           {made.map((command, at) => (
             <article key={made.length - at} className="command">

@@ -4,21 +4,27 @@ import { AgentFields } from "../parts/AgentFields";
 import { Button, CopyCurl, Field, PageHeader } from "../parts/controls";
 import { firstLine } from "../parts/format";
 import { useAction, useKept, useLoaded } from "../parts/hooks";
+import { given as givenVariables, Variables } from "../parts/Variables";
 import { go } from "../route";
 import { all, calls, client } from "../server/connection";
 import { asCurl } from "../server/curl";
-import { draftKey } from "../session/Composer";
+import { draftKey, variablesKey } from "../session/Composer";
+import { Import } from "./Import";
 
 const { ASK, ALLOW, DENY } = pb.PermissionPolicy_Action;
 const { DEFAULT, PLAN } = pb.Session_Mode;
 const BLANK = {
   ...{ prompt: "", agent: "claude", endpoint: "", model: "", cwd: "", provider: "", action: String(ASK) },
+  ...{ environment: "", ref: "" },
   ...{ title: "", id: "", profile: "", mode: "", effort: "", systemPrompt: "", includeRaw: "" },
 };
 
 export function NewSession() {
   const [form, setForm] = useKept("new session", BLANK);
+  const [variables, setVariables] = useKept<Record<string, string>>("new session variables", {});
+  const [importing, setImporting] = useState(false);
   const [act, busy] = useAction();
+  const { value: environments } = useLoaded((signal) => all(client.environments({ signal })));
   const { value: agents = [] } = useLoaded((signal) => all(client.agents({ signal })));
   const { value: providers = [] } = useLoaded((signal) =>
     all(calls.list(calls.sandboxes.listProviders, {}, (page) => page.providers, { signal })),
@@ -28,7 +34,9 @@ export function NewSession() {
   );
   // The form is kept, so it may name a profile that the server no longer has.
   const profile = profiles?.find(({ id }) => id === form.profile);
-  const blocked = busy || (!!form.profile && !profiles && !noProfiles);
+  const environment = environments?.find(({ id }) => id === form.environment);
+  const blocked =
+    busy || (!!form.environment && !environments) || (!!form.profile && !profiles && !noProfiles);
   const given = profile?.session;
   const providerId = form.provider || given?.sandbox?.provider;
   const provider = providers.find((each) =>
@@ -53,7 +61,7 @@ export function NewSession() {
       ...(!given?.agent && { agent, endpoint, model }),
       permissionPolicy: given?.permissionPolicy ? undefined : { defaultAction: Number(form.action) },
       id: form.id.trim(),
-      cwd: form.cwd.trim(),
+      ...(environment ? { environment: environment.id, ref: form.ref.trim() } : { cwd: form.cwd.trim() }),
       sandbox: form.provider ? { provider: form.provider } : undefined,
       labels: title ? { title } : undefined,
       mode: Number(form.mode),
@@ -66,8 +74,10 @@ export function NewSession() {
   async function create() {
     const session = await client.createSession(settings());
     setForm({ ...form, prompt: "", title: "", id: "" });
+    sessionStorage.setItem(variablesKey(session.id), JSON.stringify(variables));
     try {
-      if (form.prompt.trim()) await session.run(form.prompt);
+      if (form.prompt.trim())
+        await session.run(form.prompt, { variables: givenVariables(profile?.variables ?? [], variables) });
     } catch (error) {
       sessionStorage.setItem(draftKey(session.id), JSON.stringify(form.prompt));
       throw error;
@@ -80,7 +90,11 @@ export function NewSession() {
     <>
       <PageHeader>
         <h1>New session</h1>
+        <Button className="push" onClick={() => setImporting(true)}>
+          Import an archive
+        </Button>
       </PageHeader>
+      {importing && <Import close={() => setImporting(false)} />}
       <form
         className="page"
         onSubmit={(event) => {
@@ -115,6 +129,7 @@ export function NewSession() {
             </select>
           </Field>
         )}
+        <Variables names={profile?.variables ?? []} values={variables} onChange={setVariables} />
         <div className="fields">
           {!given?.agent && (
             <AgentFields
@@ -123,9 +138,28 @@ export function NewSession() {
               onChange={(choice) => setForm({ ...form, ...choice })}
             />
           )}
-          <Field label="Workspace">
-            <input placeholder={given?.cwd || "A new, empty folder"} {...bind("cwd")} />
-          </Field>
+          {!!environments?.length && (
+            <Field label="Environment" hint={environment?.gitUrl}>
+              <select {...bind("environment")}>
+                <option value="">{given?.environment ? "The profile’s" : "None"}</option>
+                {environments.map(({ id }) => (
+                  <option key={id}>{id}</option>
+                ))}
+              </select>
+            </Field>
+          )}
+          {environment ? (
+            <Field label="Branch, tag or commit">
+              <input placeholder={environment.ref || "The default branch"} {...bind("ref")} />
+            </Field>
+          ) : (
+            <Field label="Workspace">
+              <input
+                placeholder={given?.cwd || given?.environment || "A new, empty folder"}
+                {...bind("cwd")}
+              />
+            </Field>
+          )}
           <Field
             label="Sandbox"
             hint={provider && !provider.isolates ? `“${provider.id}” isolates nothing.` : ""}

@@ -1,12 +1,24 @@
 import { pb } from "@sandlot/client";
-import { Bot, Keyboard, LogOut, Plus, SquareTerminal, SunMoon } from "lucide-react";
+import {
+  Bot,
+  Boxes,
+  ChartColumn,
+  Inbox,
+  Keyboard,
+  LogOut,
+  Plus,
+  SquareTerminal,
+  SunMoon,
+} from "lucide-react";
 import { Fragment, useEffect, useState } from "react";
 import { Button, Dialog, drawerOpen, StateDot } from "../parts/controls";
 import { ago, ms, words } from "../parts/format";
 import { useKeys } from "../parts/hooks";
 import { go, href, route } from "../route";
-import { NEWEST, sessions, titleOf } from "../server/sessions";
-import { onlySession, signOut, token } from "../server/token";
+import { may } from "../server/caller";
+import { inbox } from "../server/inbox";
+import { NEWEST, sessions, stateOf, titleOf } from "../server/sessions";
+import { signOut, token } from "../server/token";
 
 const { WAITING, RUNNING, STARTING } = pb.Session_State;
 const GROUPS = ["Needs you", "Working", "Recent"];
@@ -14,6 +26,7 @@ const KEYS = [
   ["J K", "Next and previous session"],
   ["W", "A session that needs you"],
   ["C", "New session"],
+  ["I", "Inbox"],
   ["/", "Write a prompt"],
   ["Esc", "Leave the prompt, so that these keys work"],
   ["Y A N", "Allow once, allow for the session, deny"],
@@ -37,7 +50,15 @@ function flipTheme() {
   localStorage.setItem("sandlot.theme", style.colorScheme);
 }
 
-export function Sidebar() {
+const RIGHTS: Record<number, string> = {
+  [pb.Key_Role.VIEWER]: "Read-only",
+  [pb.Key_Role.APPROVER]: "Reads and answers",
+  [pb.Key_Role.DEVELOPER]: "Runs sessions",
+  [pb.Key_Role.ADMIN]: "Admin",
+};
+
+export function Sidebar({ caller }: { caller: pb.Caller }) {
+  const asks = inbox.useValue()?.length;
   const known = sessions.useValue();
   const [page, currentId] = route.useValue();
   const open = drawerOpen.useValue();
@@ -60,8 +81,9 @@ export function Sidebar() {
   useKeys({
     j: () => visit(shown[at + 1]),
     k: () => visit(shown[at - 1]),
-    w: () => visit(waiting.find((session) => session.id !== currentId)),
+    w: () => visit(waiting[(waiting.findIndex((session) => session.id === currentId) + 1) % waiting.length]),
     c: () => go("new"),
+    i: () => go("inbox"),
     "?": () => setHelp(true),
     escape: open ? close : undefined,
   });
@@ -76,7 +98,7 @@ export function Sidebar() {
         <div className="brand">
           <img src="icon.svg" alt="" width={24} height={24} />
           Sandlot
-          {!onlySession() && (
+          {may("develop") && (
             <a className="button push" {...link("new")}>
               <Plus />
               New
@@ -102,7 +124,7 @@ export function Sidebar() {
                 <small>{ago(ms(session.updateTime))}</small>
                 <small className="detail">
                   {session.parentSessionId && "↳ "}
-                  {session.agent} · {session.error ? "Stopped" : words(pb.Session_State[session.state])}
+                  {session.agent} · {words(stateOf(session))}
                 </small>
               </a>
             </Fragment>
@@ -113,6 +135,19 @@ export function Sidebar() {
           )}
         </nav>
         <nav aria-label="Server" className="pages">
+          {may("browse") && (
+            <>
+              <a {...link("inbox")}>
+                <Inbox /> Inbox {!!asks && <span className="badge push">{asks}</span>}
+              </a>
+              <a {...link("environments")}>
+                <Boxes /> Environments
+              </a>
+              <a {...link("project")}>
+                <ChartColumn /> Project and spend
+              </a>
+            </>
+          )}
           <a {...link("agents")}>
             <Bot /> Agents
           </a>
@@ -120,6 +155,12 @@ export function Sidebar() {
             <SquareTerminal /> API calls
           </a>
         </nav>
+        <section className="caller" aria-label="Signed in">
+          <strong className="clip">{caller.name}</strong>
+          <small>
+            {RIGHTS[caller.role]} · {caller.sessionId ? "one session" : `project ${caller.project}`}
+          </small>
+        </section>
         <div className="actions">
           <Button icon={SunMoon} title="Light or dark" onClick={flipTheme} />
           <Button icon={Keyboard} title="Keys" onClick={() => setHelp(true)} />

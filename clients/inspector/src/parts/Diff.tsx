@@ -1,68 +1,26 @@
-import { pb } from "@sandlot/client";
+import type { pb } from "@sandlot/client";
 import { memo, useState } from "react";
 import { Button } from "./controls";
-import { plural, words } from "./format";
+import { linesOf, nameOf, notesOf } from "./diffLines";
+import { plural, visible } from "./format";
 
 const FIRST_LINES = 80;
 const FIRST_FILES = 20;
 
-interface Line {
-  kind: "added" | "removed" | "same" | "hunk";
-  number?: number;
-  text: string;
-}
-
-function parse(diff: string): Line[] {
-  const lines: Line[] = [];
-  let [before, after, inHunk] = [0, 0, false];
-  for (const text of diff.replace(/\n$/, "").split("\n")) {
-    if (text.startsWith("@@")) {
-      const found = text.match(/-(\d+).*?\+(\d+)/);
-      [before, after] = [Number(found?.[1] ?? 1), Number(found?.[2] ?? 1)];
-      if (inHunk) lines.push({ kind: "hunk", text });
-      inHunk = true;
-    } else if (!inHunk) {
-      if (text && !/^(---|\+\+\+|diff|index|new|deleted|===|Index)/.test(text))
-        lines.push({ kind: "hunk", text });
-    } else if (text.startsWith("+")) {
-      lines.push({ kind: "added", number: after++, text });
-    } else if (text.startsWith("-")) {
-      lines.push({ kind: "removed", number: before++, text });
-    } else if (text.startsWith("\\")) {
-      lines.push({ kind: "hunk", text });
-    } else {
-      before++;
-      lines.push({ kind: "same", number: after++, text });
-    }
-  }
-  return lines;
-}
-
-const OMISSIONS: Record<number, string> = {
-  [pb.FileChange_Omission.BINARY]: "Binary",
-  [pb.FileChange_Omission.TOO_LARGE]: "Too large to show",
-  [pb.FileChange_Omission.MODE_ONLY]: "Mode only",
-  [pb.FileChange_Omission.IGNORED]: "Ignored by git",
-  [pb.FileChange_Omission.MOVED_ONLY]: "Moved only",
-  [pb.FileChange_Omission.EMPTY]: "Empty",
-};
+/** A file with Windows' line ends has one on each line. */
+export const visibleLine = (text: string) => visible(text.replace(/\r$/, "␍"));
 
 const Diff = memo(({ change, cut }: { change: pb.FileChange; cut: boolean }) => {
   const [limit, setLimit] = useState(FIRST_LINES);
-  const lines = parse(change.diff);
+  const lines = linesOf(change.diff).filter(({ kind }, at) => at || kind !== "hunk");
   // Where the server did not count, only a whole diff can be counted here.
   const total = (kind: string) => (cut ? 0 : lines.filter((line) => line.kind === kind).length);
   const [added, removed] = [change.addedLines ?? total("added"), change.removedLines ?? total("removed")];
-  const notes = [
-    change.kind !== pb.FileChange_Kind.MODIFIED && words(pb.FileChange_Kind[change.kind]),
-    OMISSIONS[change.omission] ?? (!change.diff && !change.oldPath && "Content not shown"),
-    change.oldMode && `${change.oldMode} → ${change.newMode}`,
-    cut && "Cut short",
-  ];
+  const notes = [...notesOf(change), cut && "Cut short"];
   return (
     <figure className="diff">
       <figcaption>
-        <code>{change.oldPath ? `${change.oldPath} → ${change.path}` : change.path}</code>
+        <code>{visible(nameOf(change))}</code>
         <span className="muted">{notes.filter(Boolean).join(" · ")}</span>
         {added + removed > 0 && (
           <>
@@ -72,8 +30,8 @@ const Diff = memo(({ change, cut }: { change: pb.FileChange; cut: boolean }) => 
         )}
       </figcaption>
       {lines.slice(0, limit).map((line, at) => (
-        <div key={at} className={`line ${line.kind}`} data-number={line.number}>
-          {line.text}
+        <div key={at} className={`line ${line.kind}`} data-number={line.after ?? line.before}>
+          {visibleLine(line.text)}
         </div>
       ))}
       {lines.length > limit && (

@@ -1,9 +1,10 @@
 import { ArrowDown } from "lucide-react";
-import { type ReactElement, useEffectEvent, useLayoutEffect, useRef, useState } from "react";
-import { Virtualizer } from "virtua";
+import { type ReactElement, type Ref, useEffectEvent, useLayoutEffect, useRef, useState } from "react";
+import { Virtualizer, type VirtualizerHandle } from "virtua";
 import { Button } from "./controls";
 
 const NEAR_END_PX = 24;
+const BY_HAND_MS = 500;
 
 interface Props<Row> {
   label: string;
@@ -11,14 +12,19 @@ interface Props<Row> {
   /** Stay at the end as rows are added, until the reader scrolls up. */
   follow?: boolean;
   className?: string;
+  handle?: Ref<VirtualizerHandle>;
   children: (row: Row) => ReactElement;
 }
 
 /** Draws only the rows in view, so its length costs nothing. */
-export function LongList<Row>({ label, rows, follow = false, className = "", children }: Props<Row>) {
+export function LongList<Row>({ label, rows, follow = false, className = "", handle, children }: Props<Row>) {
   const scroller = useRef<HTMLElement>(null);
   const following = useRef(follow);
-  const lastTop = useRef(0);
+  const last = useRef({ top: 0, height: 0, view: 0 });
+  const touched = useRef(-Infinity);
+  const touch = () => {
+    touched.current = performance.now();
+  };
   const [away, setAway] = useState(false);
 
   function toEnd() {
@@ -45,9 +51,13 @@ export function LongList<Row>({ label, rows, follow = false, className = "", chi
   }, [follow]);
 
   function onScroll({ scrollTop, scrollHeight, clientHeight }: HTMLElement) {
+    // The browser scrolls up too, when a row or a request under the rows changes size.
+    const { top, height, view } = last.current;
+    const resized = height !== scrollHeight || view !== clientHeight;
+    const byHand = performance.now() - touched.current < BY_HAND_MS;
     if (scrollHeight - scrollTop - clientHeight < NEAR_END_PX) following.current = true;
-    else if (scrollTop < lastTop.current) following.current = false;
-    lastTop.current = scrollTop;
+    else if (scrollTop < top && (byHand || !resized)) following.current = false;
+    last.current = { top: scrollTop, height: scrollHeight, view: clientHeight };
     setAway(!following.current);
   }
 
@@ -59,10 +69,14 @@ export function LongList<Row>({ label, rows, follow = false, className = "", chi
         aria-label={label}
         // biome-ignore lint/a11y/noNoninteractiveTabindex: it is scrolled by keyboard
         tabIndex={0}
+        onWheel={touch}
+        onTouchMove={touch}
+        onKeyDown={touch}
+        onPointerMove={(event) => event.buttons && touch()}
         onScroll={follow ? (event) => onScroll(event.currentTarget) : undefined}
       >
         <div className="rows">
-          <Virtualizer data={rows} scrollRef={scroller} bufferSize={600}>
+          <Virtualizer ref={handle} data={rows} scrollRef={scroller} bufferSize={600}>
             {children}
           </Virtualizer>
         </div>

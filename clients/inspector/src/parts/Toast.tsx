@@ -9,7 +9,7 @@ export const dismissToast = () => shown.set(undefined);
 export function toast(text: string, tone: "good" | "bad" = "good"): void {
   const message = { text, tone };
   shown.set(message);
-  if (tone === "good") setTimeout(() => shown.get() === message && shown.set(undefined), 2000);
+  if (tone === "good") setTimeout(() => shown.get() === message && shown.set(undefined), 3000);
 }
 
 export function Toast() {

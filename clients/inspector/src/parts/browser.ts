@@ -1,9 +1,9 @@
 import { toast } from "./Toast";
 
-export async function copy(text: string): Promise<void> {
+export async function copy(text: string, done = "Copied"): Promise<void> {
   try {
     await navigator.clipboard.writeText(text);
-    toast("Copied");
+    toast(done);
   } catch {
     prompt("The browser keeps this page from the clipboard. Copy it from here:", text);
   }

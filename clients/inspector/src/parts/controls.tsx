@@ -2,14 +2,15 @@ import { pb } from "@sandlot/client";
 import { Copy, Ellipsis, type LucideIcon, Menu as MenuIcon } from "lucide-react";
 import { type ComponentProps, type ReactNode, useEffect, useId, useRef } from "react";
 import { observable } from "../server/observable";
+import { sessions, stateOf } from "../server/sessions";
 import { copy } from "./browser";
 import { words } from "./format";
 import { useAction } from "./hooks";
 
 type ButtonProps = ComponentProps<"button"> & { icon?: LucideIcon; hotkey?: string };
 
-/** With a `title` and no children, it shows only its icon. */
-export function Button({ icon: Icon, hotkey, children, className = "", ...rest }: ButtonProps) {
+/** With a `title` and no children, it shows only its icon. A double click counts once, whatever its second half hits. */
+export function Button({ icon: Icon, hotkey, children, className = "", onClick, ...rest }: ButtonProps) {
   const bare = !children;
   return (
     <button
@@ -17,6 +18,7 @@ export function Button({ icon: Icon, hotkey, children, className = "", ...rest }
       className={`${className} ${bare ? "icon" : ""}`}
       aria-label={bare ? rest.title : undefined}
       aria-keyshortcuts={hotkey}
+      onClick={(event) => (event.detail > 1 ? event.preventDefault() : onClick?.(event))}
       {...rest}
     >
       {Icon && <Icon />}
@@ -28,7 +30,11 @@ export function Button({ icon: Icon, hotkey, children, className = "", ...rest }
 
 export function CopyCurl({ command }: { command: () => string }) {
   return (
-    <Button className="quiet" icon={Copy} onClick={() => copy(command())}>
+    <Button
+      className="quiet"
+      icon={Copy}
+      onClick={() => copy(command(), "Copied. Set SANDLOT_TOKEN before you run it.")}
+    >
       Copy as curl
     </Button>
   );
@@ -48,8 +54,8 @@ export function Field({ label, hint, children }: { label: string; hint?: ReactNo
 }
 
 export function StateDot({ session }: { session: pb.Session }) {
-  const state = pb.Session_State[session.state];
-  return <span className={`dot ${session.error ? "failed" : state?.toLowerCase()}`} title={words(state)} />;
+  const state = stateOf(session);
+  return <span className={`dot ${state?.toLowerCase()}`} title={words(state)} />;
 }
 
 export function Empty({ title, children }: { title: string; children?: ReactNode }) {
@@ -64,9 +70,17 @@ export function Empty({ title, children }: { title: string; children?: ReactNode
 export const drawerOpen = observable(false);
 
 export function PageHeader({ children }: { children: ReactNode }) {
+  const waiting = sessions.useValue()?.filter(({ state }) => state === pb.Session_State.WAITING).length;
   return (
     <header className="page-header">
-      <Button className="phone-only" icon={MenuIcon} title="Sessions" onClick={() => drawerOpen.set(true)} />
+      <span className="phone-only">
+        <Button icon={MenuIcon} title="Sessions" onClick={() => drawerOpen.set(true)} />
+        {!!waiting && (
+          <span className="badge" title="Sessions that need you">
+            {waiting}
+          </span>
+        )}
+      </span>
       {children}
     </header>
   );
@@ -105,15 +119,18 @@ interface DialogProps {
   /** The button's text and its command. The dialog stays open if that fails. */
   confirm?: [string, (form: FormData) => Promise<unknown>];
   danger?: boolean;
+  /** What is to be confirmed cannot be seen yet. */
+  blocked?: boolean;
+  wide?: boolean;
   children: ReactNode;
 }
 
-export function Dialog({ title, onClose, confirm, danger, children }: DialogProps) {
+export function Dialog({ title, onClose, confirm, danger, blocked, wide, children }: DialogProps) {
   const dialog = useRef<HTMLDialogElement>(null);
   const [act, busy] = useAction();
   useEffect(() => dialog.current?.showModal(), []);
   return (
-    <dialog ref={dialog} onClose={onClose} aria-label={title}>
+    <dialog ref={dialog} className={wide ? "wide" : ""} onClose={onClose} aria-label={title}>
       <form
         onSubmit={(event) => {
           event.preventDefault();
@@ -129,7 +146,7 @@ export function Dialog({ title, onClose, confirm, danger, children }: DialogProp
         <div className="actions end">
           <Button onClick={() => dialog.current?.close()}>{confirm ? "Cancel" : "Close"}</Button>
           {confirm && (
-            <Button type="submit" className={danger ? "danger" : "primary"} disabled={busy}>
+            <Button type="submit" className={danger ? "danger" : "primary"} disabled={busy || blocked}>
               {confirm[0]}
             </Button>
           )}

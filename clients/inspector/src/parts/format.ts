@@ -54,3 +54,10 @@ export function prettyJson(text: string): string {
     return text;
   }
 }
+
+/** Spells out the characters that could hide or reorder part of what is approved. */
+export const visible = (text: string) =>
+  text.replace(
+    /(?![\n\t ])[\p{Cc}\p{Z}\p{Cf}\p{Default_Ignorable_Code_Point}]/gu,
+    (c) => `\\u{${c.codePointAt(0)?.toString(16)}}`,
+  );

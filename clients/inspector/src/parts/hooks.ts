@@ -1,5 +1,9 @@
-import { useEffect, useEffectEvent, useState } from "react";
+import { useEffect, useEffectEvent, useRef, useState } from "react";
 import { dismissToast, toast } from "./Toast";
+
+const SETTLE_MS = 500;
+const QUIET_BEFORE_MS = 1000;
+const QUIET_AFTER_MS = 600;
 
 /** Runs a command. It is `busy` meanwhile, and its failure is shown. */
 export function useAction(): [act: (command: () => Promise<unknown>) => Promise<void>, busy: boolean] {
@@ -50,21 +54,54 @@ export function useKept<T>(key: string, initial: T): [T, (value: T) => void] {
   return [kept ?? initial, keep];
 }
 
-/** Single keys, which mean nothing while a person types or a dialog is open. */
-export function useKeys(actions: Record<string, (() => unknown) | undefined>): void {
+/** False for a moment after `key` changes, so that a repeated press does not act on what comes next. */
+export function useSettled(key: string | undefined): boolean {
+  const [settled, setSettled] = useState<[string | undefined]>();
+  useEffect(() => {
+    const timer = setTimeout(setSettled, SETTLE_MS, [key]);
+    return () => clearTimeout(timer);
+  }, [key]);
+  return !!settled && settled[0] === key;
+}
+
+const isTyping = ({ target }: Event) =>
+  (target as Element).closest("textarea, select, input:not([type=radio], [type=checkbox])");
+
+// The two latest keys that went to the page, and not to a field.
+let strayKeys: KeyboardEvent[] = [];
+addEventListener(
+  "keydown",
+  (event) => {
+    if (!isTyping(event) && event.key.length === 1) strayKeys = [...strayKeys.slice(-1), event];
+  },
+  true,
+);
+
+/** Single keys, which mean nothing while a person types or a dialog is open.
+ *
+ * With `alone`, neither does a key that is one of several: those are a word that has missed the prompt.
+ */
+export function useKeys(actions: Record<string, (() => unknown) | undefined>, alone = false): void {
+  const timer = useRef<number>(undefined);
   const onKey = useEffectEvent((event: KeyboardEvent) => {
-    const typing = (event.target as Element).closest(
-      "textarea, select, input:not([type=radio], [type=checkbox])",
-    );
+    clearTimeout(timer.current);
     const action = actions[event.key.toLowerCase()];
-    if (!action || typing || event.repeat || event.ctrlKey || event.metaKey || event.altKey) return;
+    if (!action || isTyping(event) || event.repeat || event.ctrlKey || event.metaKey || event.altKey) return;
     if (document.querySelector("dialog[open], :popover-open[role=menu]")) return;
     event.preventDefault();
-    action();
+    const before = strayKeys.at(-2)?.timeStamp ?? -Infinity;
+    if (!alone) action();
+    else if (event.timeStamp - before > QUIET_BEFORE_MS) timer.current = setTimeout(action, QUIET_AFTER_MS);
   });
   useEffect(() => {
+    const forget = () => clearTimeout(timer.current);
     addEventListener("keydown", onKey);
-    return () => removeEventListener("keydown", onKey);
+    addEventListener("pointerdown", forget);
+    return () => {
+      forget();
+      removeEventListener("keydown", onKey);
+      removeEventListener("pointerdown", forget);
+    };
   }, []);
 }
 

@@ -6,7 +6,7 @@ import { Code, ConnectError, type Interceptor } from "@connectrpc/connect";
 import { connect } from "@sandlot/client";
 import { asCurl } from "./curl";
 import { observable } from "./observable";
-import { signInFromAddress, token } from "./token";
+import { token } from "./token";
 
 export interface Command {
   name: string;
@@ -29,6 +29,7 @@ function record(method: DescMethod, request: Message, error = ""): void {
 }
 
 const observe: Interceptor = (next) => async (request) => {
+  if (token()) request.header.set("authorization", `Bearer ${token()}`);
   try {
     const response = await next(request);
     status.set("online");
@@ -44,14 +45,29 @@ const observe: Interceptor = (next) => async (request) => {
   }
 };
 
-signInFromAddress();
-
 // Commands carry ids, so they can wait out a restart however long it takes.
-export const client = connect({ token: token(), retryForMs: Infinity, interceptors: [observe] });
+export const client = connect({ retryForMs: Infinity, interceptors: [observe] });
 export const { calls } = client;
 
 export async function all<T>(source: AsyncIterable<T>, limit = Infinity): Promise<T[]> {
   const values: T[] = [];
   for await (const value of source) if (values.push(value) >= limit) break;
   return values;
+}
+
+/** Over plain HTTP, since gRPC-Web cannot stream a request. */
+export async function upload(method: string, path: string, query: Record<string, string>, body: File) {
+  const headers = { authorization: `Bearer ${token()}` };
+  const response = await fetch(`${path}?${new URLSearchParams(query)}`, { method, headers, body }).catch(
+    () => {
+      throw new Error(
+        `${body.name} was not sent: it cannot be read, or the server is out of reach. Try again.`,
+      );
+    },
+  );
+  const reply = await response
+    .json()
+    .catch(() => ({ message: `The server refused ${body.name} (${response.status}).` }));
+  if (!response.ok) throw new Error(reply.message);
+  return reply;
 }

@@ -4,6 +4,7 @@ import { type pb, type Session, Transcript } from "@sandlot/client";
 import { useEffect, useState } from "react";
 import { client } from "./connection";
 import { refreshSessions } from "./sessions";
+import { whileVisible } from "./visible";
 
 const REDRAW_MS = 40;
 
@@ -22,7 +23,6 @@ export function useLive(id: string): { live?: Live; progress?: number; error?: E
     const transcript = new Transcript();
     const events: pb.Event[] = [];
     let session: Session | undefined;
-    let watching = new AbortController();
     let timer: number | undefined;
     let shownState: pb.Session_State | undefined;
     let caughtUp = false;
@@ -55,18 +55,9 @@ export function useLive(id: string): { live?: Live; progress?: number; error?: E
       }
     }
 
-    // A browser opens six connections to a host for all its tabs together, so a hidden tab gives its own up.
-    function followIfVisible() {
-      watching.abort();
-      watching = new AbortController();
-      if (!document.hidden) follow(watching.signal);
-    }
-
-    followIfVisible();
-    document.addEventListener("visibilitychange", followIfVisible);
+    const stop = whileVisible(follow);
     return () => {
-      document.removeEventListener("visibilitychange", followIfVisible);
-      watching.abort();
+      stop();
       clearTimeout(timer);
     };
   }, [id]);

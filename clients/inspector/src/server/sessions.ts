@@ -1,11 +1,11 @@
-/** The list of sessions. The API streams one session at a time, so this is polled. */
+/** The list of sessions. The feed prompts a refresh, but lacks new sessions and titles, so it is polled too. */
 
 import { NotFound, PermissionDenied, pb } from "@sandlot/client";
+import { onlySession } from "./caller";
 import { all, client } from "./connection";
 import { observable } from "./observable";
-import { onlySession } from "./token";
 
-const POLL_MS = 2000;
+const POLL_MS = 5000;
 export const NEWEST = 300;
 
 export const sessions = observable<pb.Session[] | undefined>(undefined);
@@ -36,3 +36,11 @@ export async function pollSessions(): Promise<void> {
 
 export const titleOf = ({ labels, parentSessionId, profile, id }: pb.Session) =>
   labels.title || (parentSessionId && profile ? `Task for ${profile}` : id);
+
+const hasFailed = ({ error, lastStopReason, state }: pb.Session) =>
+  !!error ||
+  (lastStopReason >= pb.Turn_StopReason.FAILED &&
+    [pb.Session_State.IDLE, pb.Session_State.SUSPENDED].includes(state));
+
+export const stateOf = (session: pb.Session) =>
+  hasFailed(session) ? "FAILED" : pb.Session_State[session.state];

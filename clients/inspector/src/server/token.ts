@@ -1,27 +1,31 @@
-/** The scoped token from a sign-in link. It is in the fragment, which browsers send to no server. */
+/** The token or key that signs in. A link has it in the fragment, which browsers send to no server. */
 
 const KEY = "sandlot.token";
-const SESSION_KEY = "sandlot.session";
 
 export const token = () => localStorage.getItem(KEY) ?? "";
-/** The one session that the token is for, if it is for only one. */
-export const onlySession = () => localStorage.getItem(SESSION_KEY) ?? "";
+export const isSignInLink = () => location.hash.startsWith("#token=");
 
-/** Takes the token out of the address bar. Says whether there was one. The main token is never kept. */
-export function signInFromAddress(): boolean {
-  if (!location.hash.startsWith("#token=")) return false;
-  const fields = new URLSearchParams(location.hash.slice(1));
-  const [given, session] = [fields.get("token") ?? "", fields.get("session")];
-  history.replaceState(null, "", session ? `#/sessions/${encodeURIComponent(session)}` : "#/");
-  if (/^scoped\.[\w.-]+$/.test(given)) {
-    localStorage.setItem(SESSION_KEY, session ?? "");
-    localStorage.setItem(KEY, given);
+/** Keeps it, unless the server refuses it. The main token is never kept. */
+export async function signIn(given: string): Promise<void> {
+  if (!/^(scoped\.|slk_)[\w.-]+$/.test(given)) {
+    throw new Error("That is no key: one starts with slk_. The server’s main token does not sign in here.");
   }
-  return true;
+  const response = await fetch("/v1/caller", { headers: { authorization: `Bearer ${given}` } }).catch(
+    () => {},
+  );
+  if (response?.status === 401) throw new Error("It has expired, or has been revoked. Ask for a new one.");
+  localStorage.setItem(KEY, given);
+}
+
+/** Takes the token out of the address bar. A link that is refused leaves the present sign-in as it is. */
+export async function signInFromLink(): Promise<void> {
+  const fields = new URLSearchParams(location.hash.slice(1));
+  const session = fields.get("session");
+  history.replaceState(null, "", session ? `#/sessions/${encodeURIComponent(session)}` : "#/");
+  await signIn(fields.get("token") ?? "");
 }
 
 export function signOut(): void {
-  localStorage.removeItem(SESSION_KEY);
   localStorage.removeItem(KEY);
   location.reload();
 }

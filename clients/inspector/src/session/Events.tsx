@@ -6,20 +6,24 @@ import { CopyCurl, Empty } from "../parts/controls";
 import { clock, firstLine, ms, plural, usageParts } from "../parts/format";
 import { useKept } from "../parts/hooks";
 import { LongList } from "../parts/LongList";
+import { href } from "../route";
 import { asCurl } from "../server/curl";
 import type { Live } from "../server/live";
 
 const KINDS = new Map(pb.EventSchema.oneofs[0]?.fields.map((field) => [field.localName, field.name]));
 const NO_DELTAS = "all but deltas";
 
-export function Events({ live: { events, info } }: { live: Live }) {
-  const [kind, setKind] = useKept(`events kind ${info.id}`, "");
-  const [search, setSearch] = useKept(`events search ${info.id}`, "");
+/** `range` is FIRST-LAST, in sequences, or empty for all. */
+export function Events({ live: { events, info }, range }: { live: Live; range: string }) {
+  const [first = 0, last = Infinity] = range ? range.split("-").map(Number) : [];
+  const [kind, setKind] = useKept(`events kind ${info.id} ${range}`, "");
+  const [search, setSearch] = useKept(`events search ${info.id} ${range}`, "");
   const needle = useDeferredValue(search.trim().toLowerCase());
 
   // Each event is tested once for each filter, not at every redraw.
   const found = useMemo(() => ({ kind, needle, rows: [] as pb.Event[], tested: 0 }), [kind, needle]);
   for (const event of events.slice(found.tested)) {
+    if (event.sequence < first || event.sequence > last) continue;
     const name = KINDS.get(event.payload.case ?? "") ?? "";
     const wanted = !kind || name === kind || (kind === NO_DELTAS && name !== "item_delta");
     if (wanted && (!needle || name.includes(needle) || mentions(event, needle))) found.rows.push(event);
@@ -43,6 +47,7 @@ export function Events({ live: { events, info } }: { live: Live }) {
             <option key={name}>{name}</option>
           ))}
         </select>
+        {range && <a href={href("sessions", info.id, "events")}>All events</a>}
         <small className="push wide-only">{plural(found.rows.length, "event")}</small>
         <span className="wide-only">
           <CopyCurl command={() => asCurl(pb.AgentService.method.watchEvents, request)} />

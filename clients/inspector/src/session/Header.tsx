@@ -1,14 +1,14 @@
 import { pb } from "@sandlot/client";
-import { Archive, ArrowLeftRight, FileDown, GitFork, Pause, Settings2, Trash2 } from "lucide-react";
+import { Archive, ArrowLeftRight, FileDown, GitFork, Pause, Settings2, Shrink, Trash2 } from "lucide-react";
 import { useContext } from "react";
 import { save } from "../parts/browser";
 import { Menu, PageHeader, StateDot } from "../parts/controls";
 import { usageParts, words } from "../parts/format";
 import { useAction } from "../parts/hooks";
 import { href } from "../route";
+import { may } from "../server/caller";
 import type { Live } from "../server/live";
-import { titleOf } from "../server/sessions";
-import { onlySession } from "../server/token";
+import { stateOf, titleOf } from "../server/sessions";
 import { CanFork } from "./context";
 import { dialog } from "./SessionDialogs";
 
@@ -24,6 +24,8 @@ export function Header({ live: { info, session } }: { live: Live }) {
     info.profile && `profile ${info.profile}`,
     info.agent,
     info.model || info.endpoint,
+    info.environment,
+    !may("prompt") && (may("answer") ? "you can only answer" : "read-only"),
     info.mode === pb.Session_Mode.PLAN && "plan mode",
   ];
   return (
@@ -43,18 +45,19 @@ export function Header({ live: { info, session } }: { live: Live }) {
       </div>
       <span className="tag push" role="status" aria-label="State">
         <StateDot session={info} />
-        {words(pb.Session_State[info.state])}
+        {words(stateOf(info))}
       </span>
       <Menu
         label="Session actions"
         items={[
-          !onlySession() && ["Settings", Settings2, () => dialog.set({ kind: "settings" })],
-          !onlySession() && ["Swap agent", ArrowLeftRight, () => dialog.set({ kind: "swap" })],
+          may("develop") && ["Settings", Settings2, () => dialog.set({ kind: "settings" })],
+          may("develop") && ["Swap agent", ArrowLeftRight, () => dialog.set({ kind: "swap" })],
           canFork && ["Fork", GitFork, () => dialog.set({ kind: "fork" })],
-          ["Suspend", Pause, () => act(() => session.suspend())],
+          may("prompt") && ["Compact", Shrink, () => act(() => session.compact())],
+          may("prompt") && ["Suspend", Pause, () => dialog.set({ kind: "suspend" })],
           ["Save as Markdown", FileDown, () => download(MARKDOWN, "md")],
           ["Save as an archive", Archive, () => download(ARCHIVE, "archive")],
-          ["Delete", Trash2, () => dialog.set({ kind: "delete" })],
+          may("prompt") && ["Delete", Trash2, () => dialog.set({ kind: "delete" })],
         ]}
       />
     </PageHeader>

@@ -22,8 +22,9 @@ import { Code } from "../parts/Code";
 import { Button } from "../parts/controls";
 import { Diffs } from "../parts/Diff";
 import { bytes, count, firstLine, prettyJson, span, words } from "../parts/format";
-import { useAction, useKept } from "../parts/hooks";
+import { useAction, useKept, useLoaded } from "../parts/hooks";
 import { Markdown } from "../parts/Markdown";
+import { isImage, Picture } from "../parts/Picture";
 import { href } from "../route";
 import { useSession, useWhole } from "./context";
 import { verdict } from "./rows";
@@ -39,11 +40,18 @@ const ICONS: Partial<Record<pb.ToolCall_Category, LucideIcon>> = {
   [SUBAGENT]: Bot,
 };
 
+const DELIVERY: Partial<Record<pb.Item_Status, string>> = {
+  [IN_PROGRESS]: "Steer · not yet with the model",
+  [COMPLETED]: "Steer · delivered",
+  [pb.Item_Status.CANCELLED]: "Steer · not delivered: the turn ended first",
+};
+
 interface Props {
   cut: pb.Item;
   request?: pb.PermissionRequest;
   asking: boolean;
   lengthMs: number;
+  steers: boolean;
 }
 
 export function ItemView({ cut, ...rest }: Props) {
@@ -60,7 +68,9 @@ function Content(props: Props) {
   const { kind, id } = props.cut;
   switch (kind.case) {
     case "userMessage":
-      return <UserMessage message={kind.value} />;
+      return (
+        <UserMessage message={kind.value} note={props.steers ? DELIVERY[props.cut.status] : undefined} />
+      );
     case "agentMessage":
       return <Markdown text={kind.value.text} />;
     case "reasoning":
@@ -91,24 +101,35 @@ function Content(props: Props) {
   }
 }
 
-function UserMessage({ message }: { message: pb.UserMessage }) {
-  const session = useSession();
-  const [act] = useAction();
+function UserMessage({ message, note }: { message: pb.UserMessage; note?: string }) {
   return (
     <div className="user">
-      {message.generated && <small>Written by Sandlot</small>}
-      <Code text={message.text} lines={30} prose />
-      {message.attachments.map(({ name, contentId, sizeBytes }, at) => (
-        <Button
-          key={at}
-          className="tag"
-          icon={Paperclip}
-          onClick={() => act(async () => save(await session.content(contentId), name))}
-        >
-          {name} · {bytes(sizeBytes)}
-        </Button>
+      {(message.generated || note) && <small>{message.generated ? "Written by Sandlot" : note}</small>}
+      <Code text={message.text} lines={message.generated ? 4 : 30} prose />
+      {message.attachments.map((attachment, at) => (
+        <Attached key={at} {...attachment} />
       ))}
     </div>
+  );
+}
+
+function Attached({ name, mediaType, contentId, sizeBytes }: pb.Attachment) {
+  const session = useSession();
+  const [act] = useAction();
+  const { value: image } = useLoaded(async (signal) =>
+    isImage(name, mediaType) ? session.content(contentId, { signal }) : undefined,
+  );
+  return (
+    <>
+      <Picture className="thumbnail" content={image} name={name} />
+      <Button
+        className="tag"
+        icon={Paperclip}
+        onClick={() => act(async () => save(await session.content(contentId), name))}
+      >
+        {name} · {bytes(sizeBytes)}
+      </Button>
+    </>
   );
 }
 
@@ -130,7 +151,7 @@ function Plan({ steps }: { steps: pb.Plan_Step[] }) {
 
 function ToolCall({
   call,
-  cut: { id, status, truncated },
+  cut: { id, status, truncated, outcomeUnknown },
   request,
   asking,
   lengthMs,
@@ -142,7 +163,14 @@ function ToolCall({
     ? ["warn", "Needs you"]
     : status === COMPLETED
       ? ["", span(lengthMs)]
-      : [failed ? "bad" : "", command?.exitCode ? `Exit ${command.exitCode}` : words(pb.Item_Status[status])];
+      : [
+          failed ? "bad" : "",
+          outcomeUnknown
+            ? "Outcome unknown"
+            : command?.exitCode
+              ? `Exit ${command.exitCode}`
+              : words(pb.Item_Status[status]),
+        ];
   const showsOutput = output && (failed || !fileChanges.length);
   return (
     <Fold
@@ -170,6 +198,7 @@ function ToolCall({
       <Diffs changes={fileChanges} truncated={truncated} />
       {showsOutput && <Code text={output} />}
       {request && !asking && <small>{verdict(request)}</small>}
+      {request?.updatedInputJson && <Code text={`Corrected to ${prettyJson(request.updatedInputJson)}`} />}
     </Fold>
   );
 }

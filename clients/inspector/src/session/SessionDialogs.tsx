@@ -4,15 +4,16 @@ import { useEffect, useState } from "react";
 import { type AgentChoice, AgentFields } from "../parts/AgentFields";
 import { Code } from "../parts/Code";
 import { Dialog, Field } from "../parts/controls";
+import { Diffs } from "../parts/Diff";
 import { firstLine, plural } from "../parts/format";
 import { useLoaded } from "../parts/hooks";
 import { go } from "../route";
 import { all, client } from "../server/connection";
 import type { Live } from "../server/live";
 import { observable } from "../server/observable";
-import { refreshSessions, titleOf } from "../server/sessions";
+import { refreshSessions, sessions, titleOf } from "../server/sessions";
 
-type Kind = "settings" | "swap" | "fork" | "rewind" | "delete";
+type Kind = "settings" | "swap" | "fork" | "rewind" | "suspend" | "delete";
 type Props = { live: Live; turnId?: string; undoId?: string };
 
 const { ASK, ALLOW, DENY } = pb.PermissionPolicy_Action;
@@ -25,7 +26,14 @@ export function SessionDialogs({ live }: { live: Live }) {
   const open = dialog.useValue();
   useEffect(() => close, []);
   if (!open) return null;
-  const Shown = { settings: EditSettings, swap: Swap, fork: Fork, rewind: Rewind, delete: Delete }[open.kind];
+  const Shown = {
+    settings: EditSettings,
+    swap: Swap,
+    fork: Fork,
+    rewind: Rewind,
+    suspend: Suspend,
+    delete: Delete,
+  }[open.kind];
   return <Shown live={live} turnId={open.turnId} undoId={open.undoId} />;
 }
 
@@ -78,7 +86,13 @@ function Fork({ live: { info, session }, turnId }: Props) {
   async function fork(form: FormData) {
     const copy = await session.fork({ turnId, copyWorkspace: form.has("copy") });
     go("sessions", copy.id);
-    await copy.update({ labels: { ...copy.info.labels, title: `Fork of ${titleOf(info)}`.slice(0, 60) } });
+    await refreshSessions();
+    const taken = new Set(sessions.get()?.map(titleOf));
+    const titled = (n: number) => `Fork ${n > 1 ? `${n} ` : ""}of ${titleOf(info)}`.slice(0, 60);
+    let number = 1;
+    while (taken.has(titled(number))) number++;
+    await copy.update({ labels: { ...copy.info.labels, title: titled(number) } });
+    refreshSessions();
   }
   return (
     <Dialog title="Fork" onClose={close} confirm={["Fork", fork]}>
@@ -98,7 +112,10 @@ function Rewind({ live: { info, session, transcript }, turnId = "", undoId }: Pr
   const [keepFiles, setKeepFiles] = useState(!!info.checkpointsOff);
   const [attempts, setAttempts] = useState(0);
   const { value: preview, error } = useLoaded(
-    (signal) => session.previewRewind({ turnId, undoId, keepFiles }, { signal }),
+    async (signal) => ({
+      keepFiles,
+      ...(await session.previewRewind({ turnId, undoId, keepFiles }, { signal })),
+    }),
     `${keepFiles} ${attempts}`,
   );
   const conflicts = preview?.conflicts ?? [];
@@ -110,7 +127,13 @@ function Rewind({ live: { info, session, transcript }, turnId = "", undoId }: Pr
     });
   const verb = undoId ? "Undo" : "Rewind";
   return (
-    <Dialog title={verb} onClose={close} confirm={[verb, rewind]}>
+    <Dialog
+      title={verb}
+      wide
+      blocked={preview?.keepFiles !== keepFiles}
+      onClose={close}
+      confirm={[verb, rewind]}
+    >
       <p>
         {undoId
           ? "The agent gets back the memory that it had before that rewind."
@@ -127,6 +150,7 @@ function Rewind({ live: { info, session, transcript }, turnId = "", undoId }: Pr
       </label>
       {(error || info.checkpointsOff) && <small>{error?.message ?? info.checkpointsOff}</small>}
       {preview && !keepFiles && <small>{plural(preview.fileChanges.length, "file")} would change.</small>}
+      {preview && !keepFiles && <Diffs changes={preview.fileChanges} truncated={[]} />}
       {conflicts.length > 0 && (
         <>
           <p className="bad">Later work conflicts in:</p>
@@ -135,6 +159,26 @@ function Rewind({ live: { info, session, transcript }, turnId = "", undoId }: Pr
             <input type="checkbox" name="force" />
             Override that work. Undoing this brings it back
           </label>
+        </>
+      )}
+    </Dialog>
+  );
+}
+
+function Suspend({ live: { session, transcript } }: Props) {
+  const open = [...transcript.turns.values()].filter(({ state }) => state !== pb.Turn_State.ENDED);
+  return (
+    <Dialog
+      title="Suspend this session?"
+      danger={open.length > 0}
+      onClose={close}
+      confirm={["Suspend", () => session.suspend()]}
+    >
+      <p>The agent stops, with all that it has left running. The next prompt wakes it.</p>
+      {open.length > 0 && (
+        <>
+          <p className="bad">This cancels {plural(open.length, "turn")}:</p>
+          <Code text={open.map(({ prompt }) => firstLine(prompt)).join("\n")} />
         </>
       )}
     </Dialog>

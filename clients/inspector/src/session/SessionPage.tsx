@@ -5,31 +5,39 @@ import { Empty, PageHeader } from "../parts/controls";
 import { count, words } from "../parts/format";
 import { useKeys, useLoaded } from "../parts/hooks";
 import { go, href } from "../route";
+import { may } from "../server/caller";
 import { client } from "../server/connection";
 import { type Live, useLive } from "../server/live";
-import { onlySession } from "../server/token";
 import { Composer } from "./Composer";
 import { CanFork, SessionContext } from "./context";
 import { Events } from "./Events";
 import { Files } from "./Files";
 import { Header } from "./Header";
-import { Requests } from "./Requests";
+import { Requests } from "./requests/Requests";
 import { SessionDialogs } from "./SessionDialogs";
 import { Timeline } from "./Timeline";
 import { TranscriptView } from "./TranscriptView";
 
 const Terminal = lazy(() => import("./Terminal"));
-const TABS = ["transcript", "timeline", "events", "files", ...(onlySession() ? [] : ["terminal"])];
+const Changes = lazy(() => import("./changes/Changes"));
 
 export function SessionPage({ id, tab, path }: { id: string; tab: string; path: string }) {
   const { live, progress, error } = useLive(id);
+  const tabs = [
+    "transcript",
+    "changes",
+    "timeline",
+    "events",
+    "files",
+    ...(may("develop") ? ["terminal"] : []),
+  ];
   const agentId = live?.info.agent;
   const { value: agent } = useLoaded(
     async (signal) => (agentId ? client.agent(agentId, { signal }) : undefined),
     agentId,
   );
-  const canFork = !!agent && agent.features.fork !== pb.Agent_Support.UNSUPPORTED && !onlySession();
-  const move = (by: number) => go("sessions", id, TABS.at((TABS.indexOf(tab) + by) % TABS.length) ?? "");
+  const canFork = !!agent && agent.features.fork !== pb.Agent_Support.UNSUPPORTED && may("develop");
+  const move = (by: number) => go("sessions", id, tabs.at((tabs.indexOf(tab) + by) % tabs.length) ?? "");
   useKeys({ "[": () => move(-1), "]": () => move(1) });
 
   if (!live) {
@@ -56,7 +64,7 @@ export function SessionPage({ id, tab, path }: { id: string; tab: string; path: 
       <CanFork value={canFork}>
         <Header live={live} />
         <nav className="tabs" aria-label="Views">
-          {TABS.map((name) => (
+          {tabs.map((name) => (
             <a key={name} href={href("sessions", id, name)} aria-current={name === tab ? "page" : undefined}>
               {words(name)}
               {name === "events" && <small>{count(live.events.length)}</small>}
@@ -64,11 +72,11 @@ export function SessionPage({ id, tab, path }: { id: string; tab: string; path: 
           ))}
         </nav>
         <Contained key={tab}>
-          <Tab live={live} tab={tab} path={path} />
+          <Tab live={live} tab={tabs.includes(tab) ? tab : ""} path={path} />
         </Contained>
         <div className="dock">
           <Requests live={live} />
-          {!TABS.slice(1).includes(tab) && <Composer live={live} />}
+          {may("prompt") && !tabs.slice(1).includes(tab) && <Composer live={live} />}
         </div>
         <SessionDialogs live={live} />
       </CanFork>
@@ -78,10 +86,16 @@ export function SessionPage({ id, tab, path }: { id: string; tab: string; path: 
 
 function Tab({ live, tab, path }: { live: Live; tab: string; path: string }) {
   switch (tab) {
+    case "changes":
+      return (
+        <Suspense>
+          <Changes live={live} />
+        </Suspense>
+      );
     case "timeline":
       return <Timeline live={live} />;
     case "events":
-      return <Events live={live} />;
+      return <Events key={path} live={live} range={path} />;
     case "files":
       return <Files live={live} path={path} />;
     case "terminal":

@@ -4,6 +4,7 @@ import { NotFound, pb } from "@sandlot/client";
 import { FitAddon } from "@xterm/addon-fit";
 import { Terminal as Xterm } from "@xterm/xterm";
 import { newId } from "#client/inputs";
+import { copy } from "../parts/browser";
 import "@xterm/xterm/css/xterm.css";
 import { useEffect, useRef, useState } from "react";
 import { Button } from "../parts/controls";
@@ -38,8 +39,9 @@ function Shell({ sandboxId, reopen }: { sandboxId: string; reopen: () => void })
     });
     const fit = new FitAddon();
     screen.loadAddon(fit);
-    screen.attachCustomKeyEventHandler((event) => !(event.key === "Tab" && event.shiftKey));
-    openWithoutInlineStyles(screen, box.current);
+    screen.attachCustomKeyEventHandler((event) => !isForBrowser(event, screen));
+    const restoreStyles = withoutInlineStyles();
+    screen.open(box.current);
     fit.fit();
     screen.focus();
     const observer = new ResizeObserver(() => fit.fit());
@@ -52,7 +54,7 @@ function Shell({ sandboxId, reopen }: { sandboxId: string; reopen: () => void })
       leaving.abort();
       observer.disconnect();
       screen.dispose();
-      document.adoptedStyleSheets = [];
+      restoreStyles();
     };
   }, [sandboxId]);
 
@@ -79,6 +81,18 @@ function Shell({ sandboxId, reopen }: { sandboxId: string; reopen: () => void })
       </div>
     </>
   );
+}
+
+/** Ctrl+C copies a selection, and else interrupts. Ctrl+V pastes, and Shift+Tab leaves. */
+function isForBrowser(event: KeyboardEvent, screen: Xterm): boolean {
+  const key = event.key.toLowerCase();
+  if (event.ctrlKey && key === "c" && (event.shiftKey || screen.hasSelection())) {
+    event.preventDefault();
+    if (event.type === "keydown" && screen.hasSelection())
+      copy(screen.getSelection()).then(() => screen.clearSelection());
+    return true;
+  }
+  return (key === "tab" && event.shiftKey) || (event.ctrlKey && key === "v");
 }
 
 /** Joins the shell that is running, or starts one. Resolves with how it ended. */
@@ -139,17 +153,25 @@ async function attach(screen: Xterm, sandboxId: string, signal: AbortSignal, onS
   return "The shell has ended.";
 }
 
-/** xterm.js makes `<style>` elements as it opens, which the page's policy forbids. It allows constructed sheets. */
-function openWithoutInlineStyles(screen: Xterm, parent: HTMLElement): void {
+/** xterm.js makes `<style>` elements and attributes, which the page's policy forbids. It allows the CSS object model. */
+function withoutInlineStyles(): () => void {
   const create = document.createElement.bind(document);
-  Object.assign(document, {
-    createElement: (tag: string) => (tag === "style" ? styleStandIn() : create(tag)),
-  });
-  try {
-    screen.open(parent);
-  } finally {
-    Reflect.deleteProperty(document, "createElement");
+  function createElement(tag: string) {
+    if (tag === "style") return styleStandIn();
+    const element = create(tag);
+    if (tag === "span") element.setAttribute = setSpanAttribute;
+    return element;
   }
+  Object.assign(document, { createElement });
+  return () => {
+    Reflect.deleteProperty(document, "createElement");
+    document.adoptedStyleSheets = [];
+  };
+}
+
+function setSpanAttribute(this: HTMLElement, name: string, value: string): void {
+  if (name === "style") this.style.cssText = value;
+  else Element.prototype.setAttribute.call(this, name, value);
 }
 
 function styleStandIn(): HTMLElement {

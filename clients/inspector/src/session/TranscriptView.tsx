@@ -1,21 +1,33 @@
 import { pb } from "@sandlot/client";
-import { CircleHelp, FileDiff, GitFork, History, Info, Shield, TriangleAlert } from "lucide-react";
+import {
+  CircleHelp,
+  FileDiff,
+  GitBranch,
+  GitFork,
+  History,
+  Info,
+  Pause,
+  Play,
+  Shield,
+  TriangleAlert,
+} from "lucide-react";
 import { memo, useContext, useMemo } from "react";
 import { Code } from "../parts/Code";
 import { Button, Empty } from "../parts/controls";
 import { Diffs } from "../parts/Diff";
 import { ms, plural, prettyJson, span, usageParts, words } from "../parts/format";
-import { useAction, useNow } from "../parts/hooks";
+import { useNow } from "../parts/hooks";
 import { LongList } from "../parts/LongList";
 import { Markdown } from "../parts/Markdown";
+import { may } from "../server/caller";
 import type { Live } from "../server/live";
-import { onlySession } from "../server/token";
-import { CanFork, useSession, useWhole } from "./context";
+import { CanFork, useWhole } from "./context";
 import { Fold, ItemView } from "./ItemView";
+import { remedyFor } from "./remedies";
 import { layOut, type Row, verdict } from "./rows";
 import { dialog } from "./SessionDialogs";
 
-const { INFO, INSTALL, HANDOVER, ROUTE } = pb.Notice_Kind;
+const { INFO, INSTALL, HANDOVER, ROUTE, SETUP, PAUSED, RESUMED } = pb.Notice_Kind;
 
 export function TranscriptView({ live }: { live: Live }) {
   const { transcript, info } = live;
@@ -79,7 +91,10 @@ const RowView = memo(({ depth, forgotten, ...row }: Row & { forgotten: boolean }
   </div>
 ));
 
-function content({ entry, request, asking, repeats }: Omit<Row, "depth">, forgotten: boolean) {
+function content(
+  { entry, request, asking, waitedMs, steers, repeats }: Omit<Row, "depth">,
+  forgotten: boolean,
+) {
   switch (entry.case) {
     case "item":
       return (
@@ -87,16 +102,40 @@ function content({ entry, request, asking, repeats }: Omit<Row, "depth">, forgot
           cut={entry.value}
           request={request}
           asking={asking}
-          lengthMs={entry.endMs - entry.startMs}
+          steers={steers}
+          lengthMs={entry.endMs - entry.startMs - waitedMs}
         />
       );
     case "turnEnd":
-      return <TurnEnd cut={entry.value} forgotten={forgotten} />;
+      return entry.value.startTime ? (
+        <TurnEnd cut={entry.value} forgotten={forgotten} />
+      ) : (
+        <div className="user removed">
+          <small>Removed from the queue. It never ran</small>
+          <Code text={entry.value.prompt} lines={30} prose />
+        </div>
+      );
+    case "push":
+      return (
+        <p className="note">
+          <GitBranch /> {entry.value.pushedBy} pushed {plural(entry.value.commits, "commit")} to{" "}
+          {entry.value.branch}, up to {entry.value.commit.slice(0, 12)}.
+        </p>
+      );
     case "rewind":
       return <Rewound cut={entry.value} />;
     case "notice": {
+      if (entry.value.kind === PAUSED || entry.value.kind === RESUMED) {
+        const parks = entry.value.kind === PAUSED;
+        return (
+          <p className="note">
+            {parks ? <Pause /> : <Play />} <strong>{parks ? "Parked" : "Resumed"}</strong>{" "}
+            {entry.value.message}
+          </p>
+        );
+      }
       const check = entry.value.detail?.checkResult;
-      const calm = [INFO, INSTALL, HANDOVER, ROUTE].includes(entry.value.kind) || check?.passed;
+      const calm = [INFO, INSTALL, HANDOVER, ROUTE, SETUP].includes(entry.value.kind) || check?.passed;
       return (
         <>
           <p className={calm ? "note" : "note warn"}>
@@ -146,6 +185,7 @@ function Failure({ error }: { error: pb.TurnError }) {
     <div className="failure">
       <strong>{words(pb.TurnError_Kind[error.kind])}</strong>
       <p>{error.message}</p>
+      <p className="remedy">{remedyFor(error)}</p>
       {error.stderrTail && <Code text={error.stderrTail} />}
     </div>
   );
@@ -182,7 +222,7 @@ function TurnEnd({ cut, forgotten }: { cut: pb.Turn; forgotten: boolean }) {
           <span className={completed ? "" : "bad"}>{words(pb.Turn_StopReason[turn.stopReason])}</span>
           {facts.map((fact) => fact && ` · ${fact}`)}
         </small>
-        {started && !forgotten && !onlySession() && (
+        {!forgotten && may("develop") && (
           <>
             {canFork && (
               <Button
@@ -210,21 +250,14 @@ function TurnEnd({ cut, forgotten }: { cut: pb.Turn; forgotten: boolean }) {
 }
 
 function Rewound({ cut }: { cut: pb.Rewind }) {
-  const session = useSession();
   const [rewind, loadWhole] = useWhole(cut);
-  const [act, busy] = useAction();
-  const undo = () =>
-    session.rewind({ undoId: rewind.id }).catch((error) => {
-      if (error.reason !== "REWIND_CONFLICT") throw error;
-      dialog.set({ kind: "rewind", undoId: rewind.id });
-    });
   return (
     <>
       <div className="note">
         <History />{" "}
-        {rewind.undoId ? "A rewind was undone." : "Rewound. The agent has no memory of the faded turns."}
-        {!onlySession() && (
-          <Button className="quiet" disabled={busy} onClick={() => act(undo)}>
+        {rewind.undoId ? "A rewind was undone." : "Rewound. The agent has no memory of the hatched turns."}
+        {may("develop") && (
+          <Button className="quiet" onClick={() => dialog.set({ kind: "rewind", undoId: rewind.id })}>
             Undo
           </Button>
         )}

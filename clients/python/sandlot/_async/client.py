@@ -290,11 +290,12 @@ class Client(EnvironmentCalls, ProjectCalls):
         name: str = "",
         *,
         read_only: bool = False,
+        admin: bool = False,
         session_id: str = "",
         ttl: float | timedelta | None = None,
     ) -> pb.Token:
         """A token with fewer rights, to hand to a browser or another service."""
-        token = pb.Token(name=name, read_only=read_only, session_id=session_id)
+        token = pb.Token(name=name, read_only=read_only, admin=admin, session_id=session_id)
         if ttl is not None:
             token.ttl.FromTimedelta(_fields.duration(ttl, "ttl"))
         return await self._calls.unary(self._stub.CreateToken, pb.CreateTokenRequest(token=token))

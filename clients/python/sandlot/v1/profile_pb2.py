@@ -27,7 +27,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from sandlot.v1 import session_pb2 as sandlot_dot_v1_dot_session__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandlot/v1/profile.proto\x12\nsandlot.v1\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sandlot/v1/session.proto\"\xeb\x01\n\x07Profile\x12\x10\n\x02id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x03\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12*\n\x07session\x18\x03 \x01(\x0b\x32\x13.sandlot.v1.SessionB\x04\xe2\x41\x01\x03\x12\x17\n\x0fprompt_template\x18\x04 \x01(\t\x12%\n\x08\x65xamples\x18\x05 \x03(\x0b\x32\x13.sandlot.v1.Example\x12\x19\n\x0cmax_examples\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12!\n\x06routes\x18\x07 \x03(\x0b\x32\x11.sandlot.v1.RouteB\x0f\n\r_max_examples\"f\n\x07\x45xample\x12\x14\n\x06prompt\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x14\n\x06\x61nswer\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\x12\x18\n\nsession_id\x18\x03 \x01(\tB\x04\xe2\x41\x01\x03\x12\x15\n\x07turn_id\x18\x04 \x01(\tB\x04\xe2\x41\x01\x03\"\x98\x03\n\x05Route\x12\x15\n\x07profile\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12-\n\x06labels\x18\x02 \x03(\x0b\x32\x1d.sandlot.v1.Route.LabelsEntry\x12\x1d\n\x10min_prompt_chars\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x1d\n\x10max_prompt_chars\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12%\n\x18remaining_cost_usd_below\x18\x05 \x01(\x01H\x02\x88\x01\x01\x12#\n\x16remaining_tokens_below\x18\x06 \x01(\x03H\x03\x88\x01\x01\x12.\n\x0bmax_latency\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x13\n\x11_min_prompt_charsB\x13\n\x11_max_prompt_charsB\x1b\n\x19_remaining_cost_usd_belowB\x19\n\x17_remaining_tokens_below\"<\n\x13ListProfilesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"V\n\x14ListProfilesResponse\x12%\n\x08profiles\x18\x01 \x03(\x0b\x32\x13.sandlot.v1.Profile\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"-\n\x11GetProfileRequest\x12\x18\n\nprofile_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\"V\n\x13ListExamplesRequest\x12\x18\n\nprofile_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"V\n\x14ListExamplesResponse\x12%\n\x08\x65xamples\x18\x01 \x03(\x0b\x32\x13.sandlot.v1.Example\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"R\n\x0fMarkTurnRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x15\n\x07turn_id\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\x12\x0e\n\x06remove\x18\x03 \x01(\x08\x42Q\n\x0e\x64\x65v.sandlot.v1B\x0cProfileProtoP\x01Z\"sandlot.dev/go/sandlotv1;sandlotv1\xaa\x02\nSandlot.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18sandlot/v1/profile.proto\x12\nsandlot.v1\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x18sandlot/v1/session.proto\"\x92\x02\n\x07Profile\x12\x10\n\x02id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x03\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12*\n\x07session\x18\x03 \x01(\x0b\x32\x13.sandlot.v1.SessionB\x04\xe2\x41\x01\x03\x12\x17\n\x0fprompt_template\x18\x04 \x01(\t\x12%\n\x08\x65xamples\x18\x05 \x03(\x0b\x32\x13.sandlot.v1.Example\x12\x19\n\x0cmax_examples\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12!\n\x06routes\x18\x07 \x03(\x0b\x32\x11.sandlot.v1.Route\x12\x17\n\tvariables\x18\x08 \x03(\tB\x04\xe2\x41\x01\x03\x12\x0c\n\x04warm\x18\t \x01(\x05\x42\x0f\n\r_max_examples\"f\n\x07\x45xample\x12\x14\n\x06prompt\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x14\n\x06\x61nswer\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\x12\x18\n\nsession_id\x18\x03 \x01(\tB\x04\xe2\x41\x01\x03\x12\x15\n\x07turn_id\x18\x04 \x01(\tB\x04\xe2\x41\x01\x03\"\x98\x03\n\x05Route\x12\x15\n\x07profile\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12-\n\x06labels\x18\x02 \x03(\x0b\x32\x1d.sandlot.v1.Route.LabelsEntry\x12\x1d\n\x10min_prompt_chars\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x1d\n\x10max_prompt_chars\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12%\n\x18remaining_cost_usd_below\x18\x05 \x01(\x01H\x02\x88\x01\x01\x12#\n\x16remaining_tokens_below\x18\x06 \x01(\x03H\x03\x88\x01\x01\x12.\n\x0bmax_latency\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x13\n\x11_min_prompt_charsB\x13\n\x11_max_prompt_charsB\x1b\n\x19_remaining_cost_usd_belowB\x19\n\x17_remaining_tokens_below\"<\n\x13ListProfilesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"V\n\x14ListProfilesResponse\x12%\n\x08profiles\x18\x01 \x03(\x0b\x32\x13.sandlot.v1.Profile\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"-\n\x11GetProfileRequest\x12\x18\n\nprofile_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\"V\n\x13ListExamplesRequest\x12\x18\n\nprofile_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"V\n\x14ListExamplesResponse\x12%\n\x08\x65xamples\x18\x01 \x03(\x0b\x32\x13.sandlot.v1.Example\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"R\n\x0fMarkTurnRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x15\n\x07turn_id\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\x12\x0e\n\x06remove\x18\x03 \x01(\x08\x42Q\n\x0e\x64\x65v.sandlot.v1B\x0cProfileProtoP\x01Z\"sandlot.dev/go/sandlotv1;sandlotv1\xaa\x02\nSandlot.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,6 +39,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROFILE'].fields_by_name['id']._serialized_options = b'\342A\001\003'
   _globals['_PROFILE'].fields_by_name['session']._loaded_options = None
   _globals['_PROFILE'].fields_by_name['session']._serialized_options = b'\342A\001\003'
+  _globals['_PROFILE'].fields_by_name['variables']._loaded_options = None
+  _globals['_PROFILE'].fields_by_name['variables']._serialized_options = b'\342A\001\003'
   _globals['_EXAMPLE'].fields_by_name['prompt']._loaded_options = None
   _globals['_EXAMPLE'].fields_by_name['prompt']._serialized_options = b'\342A\001\002'
   _globals['_EXAMPLE'].fields_by_name['answer']._loaded_options = None
@@ -60,23 +62,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MARKTURNREQUEST'].fields_by_name['turn_id']._loaded_options = None
   _globals['_MARKTURNREQUEST'].fields_by_name['turn_id']._serialized_options = b'\342A\001\002'
   _globals['_PROFILE']._serialized_start=132
-  _globals['_PROFILE']._serialized_end=367
-  _globals['_EXAMPLE']._serialized_start=369
-  _globals['_EXAMPLE']._serialized_end=471
-  _globals['_ROUTE']._serialized_start=474
-  _globals['_ROUTE']._serialized_end=882
-  _globals['_ROUTE_LABELSENTRY']._serialized_start=739
-  _globals['_ROUTE_LABELSENTRY']._serialized_end=784
-  _globals['_LISTPROFILESREQUEST']._serialized_start=884
-  _globals['_LISTPROFILESREQUEST']._serialized_end=944
-  _globals['_LISTPROFILESRESPONSE']._serialized_start=946
-  _globals['_LISTPROFILESRESPONSE']._serialized_end=1032
-  _globals['_GETPROFILEREQUEST']._serialized_start=1034
-  _globals['_GETPROFILEREQUEST']._serialized_end=1079
-  _globals['_LISTEXAMPLESREQUEST']._serialized_start=1081
-  _globals['_LISTEXAMPLESREQUEST']._serialized_end=1167
-  _globals['_LISTEXAMPLESRESPONSE']._serialized_start=1169
-  _globals['_LISTEXAMPLESRESPONSE']._serialized_end=1255
-  _globals['_MARKTURNREQUEST']._serialized_start=1257
-  _globals['_MARKTURNREQUEST']._serialized_end=1339
+  _globals['_PROFILE']._serialized_end=406
+  _globals['_EXAMPLE']._serialized_start=408
+  _globals['_EXAMPLE']._serialized_end=510
+  _globals['_ROUTE']._serialized_start=513
+  _globals['_ROUTE']._serialized_end=921
+  _globals['_ROUTE_LABELSENTRY']._serialized_start=778
+  _globals['_ROUTE_LABELSENTRY']._serialized_end=823
+  _globals['_LISTPROFILESREQUEST']._serialized_start=923
+  _globals['_LISTPROFILESREQUEST']._serialized_end=983
+  _globals['_LISTPROFILESRESPONSE']._serialized_start=985
+  _globals['_LISTPROFILESRESPONSE']._serialized_end=1071
+  _globals['_GETPROFILEREQUEST']._serialized_start=1073
+  _globals['_GETPROFILEREQUEST']._serialized_end=1118
+  _globals['_LISTEXAMPLESREQUEST']._serialized_start=1120
+  _globals['_LISTEXAMPLESREQUEST']._serialized_end=1206
+  _globals['_LISTEXAMPLESRESPONSE']._serialized_start=1208
+  _globals['_LISTEXAMPLESRESPONSE']._serialized_end=1294
+  _globals['_MARKTURNREQUEST']._serialized_start=1296
+  _globals['_MARKTURNREQUEST']._serialized_end=1378
 # @@protoc_insertion_point(module_scope)

@@ -33,6 +33,8 @@ class Profile(_message.Message):
     EXAMPLES_FIELD_NUMBER: _builtins.int
     MAX_EXAMPLES_FIELD_NUMBER: _builtins.int
     ROUTES_FIELD_NUMBER: _builtins.int
+    VARIABLES_FIELD_NUMBER: _builtins.int
+    WARM_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its name."""
     description: _builtins.str
@@ -41,6 +43,8 @@ class Profile(_message.Message):
     """A Jinja template that every prompt is put into. It can use `prompt`, `labels` and `Turn.variables`."""
     max_examples: _builtins.int
     """The most examples that one turn gets, marked turns included: 3 if unset, 20 at most."""
+    warm: _builtins.int
+    """How many sandboxes and agents each server keeps started for new sessions of this profile: 100 at most."""
     @_builtins.property
     def session(self) -> _session_pb2.Session:
         """The settings that it gives. Of its secrets, only the names are shown."""
@@ -55,6 +59,10 @@ class Profile(_message.Message):
         With none, the session's own do.
         """
 
+    @_builtins.property
+    def variables(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names that `prompt_template` takes from `Turn.variables`."""
+
     def __init__(
         self,
         *,
@@ -65,10 +73,12 @@ class Profile(_message.Message):
         examples: _abc.Iterable[Global___Example] | None = ...,
         max_examples: _builtins.int | None = ...,
         routes: _abc.Iterable[Global___Route] | None = ...,
+        variables: _abc.Iterable[_builtins.str] | None = ...,
+        warm: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_examples", b"_max_examples", "max_examples", b"max_examples", "session", b"session"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_examples", b"_max_examples", "description", b"description", "examples", b"examples", "id", b"id", "max_examples", b"max_examples", "prompt_template", b"prompt_template", "routes", b"routes", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_examples", b"_max_examples", "description", b"description", "examples", b"examples", "id", b"id", "max_examples", b"max_examples", "prompt_template", b"prompt_template", "routes", b"routes", "session", b"session", "variables", b"variables", "warm", b"warm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_examples: _TypeAlias = _typing.Literal["max_examples"]  # noqa: Y015
     _WhichOneofArgType__max_examples: _TypeAlias = _typing.Literal["_max_examples", b"_max_examples"]  # noqa: Y015

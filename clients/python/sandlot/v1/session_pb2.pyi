@@ -197,6 +197,8 @@ class Session(_message.Message):
     BASE_COMMIT_FIELD_NUMBER: _builtins.int
     GIT_URL_FIELD_NUMBER: _builtins.int
     PROJECT_POLICY_FIELD_NUMBER: _builtins.int
+    LAST_STOP_REASON_FIELD_NUMBER: _builtins.int
+    STARTED_WARM_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in its project: up to 128 letters, digits, `-` and `_`. Made up if unset. Choose one to make a
     retry safe: the same id with the same content returns the same session.
@@ -255,6 +257,10 @@ class Session(_message.Message):
     """With an environment: the commit that it started from. Empty until its workspace is ready."""
     git_url: _builtins.str
     """With an environment: the repository that it is from, and that it pushes to."""
+    last_stop_reason: _turn_pb2.Turn.StopReason.ValueType
+    """Why the latest turn that ran has ended."""
+    started_warm: _builtins.bool
+    """It took a sandbox and an agent that its profile's `warm` had started ahead of it."""
     @_builtins.property
     def sandbox(self) -> _sandbox_pb2.Sandbox:
         """A new sandbox for this session alone, destroyed with it. If neither this nor `sandbox_id` is set, one
@@ -394,10 +400,12 @@ class Session(_message.Message):
         base_commit: _builtins.str = ...,
         git_url: _builtins.str = ...,
         project_policy: _permission_pb2.PermissionPolicy | None = ...,
+        last_stop_reason: _turn_pb2.Turn.StopReason.ValueType = ...,
+        started_warm: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "check", b"check", "create_time", b"create_time", "delegation", b"delegation", "error", b"error", "own_choice", b"own_choice", "permission_policy", b"permission_policy", "project_policy", b"project_policy", "retry_policy", b"retry_policy", "sandbox", b"sandbox", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "base_commit", b"base_commit", "budget", b"budget", "check", b"check", "checkpoints_off", b"checkpoints_off", "create_time", b"create_time", "cwd", b"cwd", "delegation", b"delegation", "effort", b"effort", "endpoint", b"endpoint", "env", b"env", "environment", b"environment", "error", b"error", "forked_from", b"forked_from", "git_url", b"git_url", "id", b"id", "include_raw", b"include_raw", "inherited_policies", b"inherited_policies", "labels", b"labels", "last_sequence", b"last_sequence", "left_out", b"left_out", "mcp_servers", b"mcp_servers", "mode", b"mode", "model", b"model", "own_choice", b"own_choice", "parent_session_id", b"parent_session_id", "permission_policy", b"permission_policy", "profile", b"profile", "project_policy", b"project_policy", "ref", b"ref", "retry_policy", b"retry_policy", "sandbox", b"sandbox", "sandbox_id", b"sandbox_id", "secret_names", b"secret_names", "secrets", b"secrets", "skills", b"skills", "state", b"state", "system_prompt", b"system_prompt", "tools", b"tools", "trust_workspace", b"trust_workspace", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "base_commit", b"base_commit", "budget", b"budget", "check", b"check", "checkpoints_off", b"checkpoints_off", "create_time", b"create_time", "cwd", b"cwd", "delegation", b"delegation", "effort", b"effort", "endpoint", b"endpoint", "env", b"env", "environment", b"environment", "error", b"error", "forked_from", b"forked_from", "git_url", b"git_url", "id", b"id", "include_raw", b"include_raw", "inherited_policies", b"inherited_policies", "labels", b"labels", "last_sequence", b"last_sequence", "last_stop_reason", b"last_stop_reason", "left_out", b"left_out", "mcp_servers", b"mcp_servers", "mode", b"mode", "model", b"model", "own_choice", b"own_choice", "parent_session_id", b"parent_session_id", "permission_policy", b"permission_policy", "profile", b"profile", "project_policy", b"project_policy", "ref", b"ref", "retry_policy", b"retry_policy", "sandbox", b"sandbox", "sandbox_id", b"sandbox_id", "secret_names", b"secret_names", "secrets", b"secrets", "skills", b"skills", "started_warm", b"started_warm", "state", b"state", "system_prompt", b"system_prompt", "tools", b"tools", "trust_workspace", b"trust_workspace", "update_time", b"update_time", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

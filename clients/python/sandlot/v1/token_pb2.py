@@ -27,7 +27,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16sandlot/v1/token.proto\x12\nsandlot.v1\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb7\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tread_only\x18\x02 \x01(\x08\x12\x12\n\nsession_id\x18\x03 \x01(\t\x12,\n\x03ttl\x18\x04 \x01(\x0b\x32\x19.google.protobuf.DurationB\x04\xe2\x41\x01\x04\x12\x35\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x14\n\x06secret\x18\x06 \x01(\tB\x04\xe2\x41\x01\x03\"<\n\x12\x43reateTokenRequest\x12&\n\x05token\x18\x01 \x01(\x0b\x32\x11.sandlot.v1.TokenB\x04\xe2\x41\x01\x02\x42O\n\x0e\x64\x65v.sandlot.v1B\nTokenProtoP\x01Z\"sandlot.dev/go/sandlotv1;sandlotv1\xaa\x02\nSandlot.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16sandlot/v1/token.proto\x12\nsandlot.v1\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc6\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tread_only\x18\x02 \x01(\x08\x12\x12\n\nsession_id\x18\x03 \x01(\t\x12,\n\x03ttl\x18\x04 \x01(\x0b\x32\x19.google.protobuf.DurationB\x04\xe2\x41\x01\x04\x12\x35\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x14\n\x06secret\x18\x06 \x01(\tB\x04\xe2\x41\x01\x03\x12\r\n\x05\x61\x64min\x18\x07 \x01(\x08\"<\n\x12\x43reateTokenRequest\x12&\n\x05token\x18\x01 \x01(\x0b\x32\x11.sandlot.v1.TokenB\x04\xe2\x41\x01\x02\x42O\n\x0e\x64\x65v.sandlot.v1B\nTokenProtoP\x01Z\"sandlot.dev/go/sandlotv1;sandlotv1\xaa\x02\nSandlot.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,7 +44,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CREATETOKENREQUEST'].fields_by_name['token']._loaded_options = None
   _globals['_CREATETOKENREQUEST'].fields_by_name['token']._serialized_options = b'\342A\001\002'
   _globals['_TOKEN']._serialized_start=137
-  _globals['_TOKEN']._serialized_end=320
-  _globals['_CREATETOKENREQUEST']._serialized_start=322
-  _globals['_CREATETOKENREQUEST']._serialized_end=382
+  _globals['_TOKEN']._serialized_end=335
+  _globals['_CREATETOKENREQUEST']._serialized_start=337
+  _globals['_CREATETOKENREQUEST']._serialized_end=397
 # @@protoc_insertion_point(module_scope)

@@ -33,6 +33,7 @@ class Token(_message.Message):
     TTL_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     SECRET_FIELD_NUMBER: _builtins.int
+    ADMIN_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Who holds it. Decisions that it makes are logged under this name."""
     read_only: _builtins.bool
@@ -41,6 +42,8 @@ class Token(_message.Message):
     """Only allow calls about this session, and none that changes its settings or makes another."""
     secret: _builtins.str
     """What to send as `authorization: Bearer SECRET`."""
+    admin: _builtins.bool
+    """It may also manage the project's environments and keys, if its maker may. A key that it makes outlives it."""
     @_builtins.property
     def ttl(self) -> _duration_pb2.Duration:
         """How long it lasts: an hour if unset, 30 days at most."""
@@ -58,10 +61,11 @@ class Token(_message.Message):
         ttl: _duration_pb2.Duration | None = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         secret: _builtins.str = ...,
+        admin: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "name", b"name", "read_only", b"read_only", "secret", b"secret", "session_id", b"session_id", "ttl", b"ttl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin", b"admin", "expire_time", b"expire_time", "name", b"name", "read_only", b"read_only", "secret", b"secret", "session_id", b"session_id", "ttl", b"ttl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

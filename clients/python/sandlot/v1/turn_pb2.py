@@ -31,7 +31,7 @@ from sandlot.v1 import strategy_pb2 as sandlot_dot_v1_dot_strategy__pb2
 from sandlot.v1 import usage_pb2 as sandlot_dot_v1_dot_usage__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15sandlot/v1/turn.proto\x12\nsandlot.v1\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sandlot/v1/content.proto\x1a\x15sandlot/v1/item.proto\x1a\x19sandlot/v1/strategy.proto\x1a\x16sandlot/v1/usage.proto\"\xbf\t\n\x04Turn\x12\n\n\x02id\x18\x01 \x01(\t\x12\x14\n\x06prompt\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\x12+\n\x0b\x61ttachments\x18\x03 \x03(\x0b\x32\x16.sandlot.v1.Attachment\x12\x14\n\x0c\x66\x61il_if_busy\x18\x04 \x01(\x08\x12\x1a\n\x12output_schema_json\x18\x05 \x01(\t\x12\x1f\n\x12max_output_retries\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\"\n\x06\x62udget\x18\x07 \x01(\x0b\x32\x12.sandlot.v1.Budget\x12\x32\n\tvariables\x18\x0c \x03(\x0b\x32\x1f.sandlot.v1.Turn.VariablesEntry\x12 \n\x05\x63heck\x18\r \x01(\x0b\x32\x11.sandlot.v1.Check\x12\x1d\n\x15\x61llow_empty_workspace\x18\x10 \x01(\x08\x12\x0f\n\x07\x63ompact\x18\x13 \x01(\x08\x12\x18\n\nsession_id\x18\x14 \x01(\tB\x04\xe2\x41\x01\x03\x12+\n\x05state\x18\x15 \x01(\x0e\x32\x16.sandlot.v1.Turn.StateB\x04\xe2\x41\x01\x03\x12\x36\n\x0bstop_reason\x18\x16 \x01(\x0e\x32\x1b.sandlot.v1.Turn.StopReasonB\x04\xe2\x41\x01\x03\x12*\n\x05\x65rror\x18\x17 \x01(\x0b\x32\x15.sandlot.v1.TurnErrorB\x04\xe2\x41\x01\x03\x12\x19\n\x0boutput_text\x18\x18 \x01(\tB\x04\xe2\x41\x01\x03\x12\x19\n\x0boutput_json\x18\x19 \x01(\tB\x04\xe2\x41\x01\x03\x12&\n\x05usage\x18\x1a \x01(\x0b\x32\x11.sandlot.v1.UsageB\x04\xe2\x41\x01\x03\x12\x35\n\x0b\x63reate_time\x18\x1b \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x34\n\nstart_time\x18\x1c \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x32\n\x08\x65nd_time\x18\x1d \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x33\n\x0c\x63heck_result\x18\x32 \x01(\x0b\x32\x17.sandlot.v1.CheckResultB\x04\xe2\x41\x01\x03\x12/\n\ttruncated\x18\x1e \x03(\x0b\x32\x16.sandlot.v1.TruncationB\x04\xe2\x41\x01\x03\x12\x32\n\x0c\x66ile_changes\x18( \x03(\x0b\x32\x16.sandlot.v1.FileChangeB\x04\xe2\x41\x01\x03\x12\x18\n\ncreated_by\x18P \x01(\tB\x04\xe2\x41\x01\x03\x1a\x30\n\x0eVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"O\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\n\n\x06QUEUED\x10\x01\x12\x0b\n\x07RUNNING\x10\x02\x12\x0b\n\x07WAITING\x10\x03\x12\t\n\x05\x45NDED\x10\x04\"s\n\nStopReason\x12\x1b\n\x17STOP_REASON_UNSPECIFIED\x10\x00\x12\r\n\tCOMPLETED\x10\x01\x12\r\n\tCANCELLED\x10\x02\x12\n\n\x06\x46\x41ILED\x10\x03\x12\x11\n\rLIMIT_REACHED\x10\x04\x12\x0b\n\x07REFUSED\x10\x05\x42\x15\n\x13_max_output_retries\"\xb5\x03\n\tTurnError\x12(\n\x04kind\x18\x01 \x01(\x0e\x32\x1a.sandlot.v1.TurnError.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x11\n\tretryable\x18\x03 \x01(\x08\x12\x16\n\texit_code\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0bstderr_tail\x18\x05 \x01(\t\x12.\n\x0bretry_after\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\"\xee\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x08\n\x04\x41UTH\x10\x01\x12\x0e\n\nRATE_LIMIT\x10\x02\x12\x14\n\x10\x43ONTEXT_OVERFLOW\x10\x03\x12\x0c\n\x08PROVIDER\x10\x04\x12\x10\n\x0c\x41GENT_EXITED\x10\x05\x12\x0b\n\x07STALLED\x10\x06\x12\x12\n\x0eSERVER_RESTART\x10\x07\x12\x10\n\x0cSTART_FAILED\x10\x08\x12\x0f\n\x0b\x41GENT_ERROR\x10\t\x12\x0b\n\x07STORAGE\x10\n\x12\t\n\x05LIMIT\x10\x0b\x12\x12\n\x0eINVALID_OUTPUT\x10\x0c\x12\x10\n\x0c\x43HECK_FAILED\x10\x14\x42\x0c\n\n_exit_code\"S\n\x11\x43reateTurnRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12$\n\x04turn\x18\x02 \x01(\x0b\x32\x10.sandlot.v1.TurnB\x04\xe2\x41\x01\x02\"h\n\x0eRunTurnRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12$\n\x04turn\x18\x02 \x01(\x0b\x32\x10.sandlot.v1.TurnB\x04\xe2\x41\x01\x02\x12\x16\n\x0e\x61\x66ter_sequence\x18\x03 \x01(\x03\"S\n\x15\x43ompactSessionRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\n\n\x02id\x18\x02 \x01(\t\x12\x14\n\x0cinstructions\x18\x03 \x01(\t\"A\n\x0eGetTurnRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x15\n\x07turn_id\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\"S\n\x10ListTurnsRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"M\n\x11ListTurnsResponse\x12\x1f\n\x05turns\x18\x01 \x03(\x0b\x32\x10.sandlot.v1.Turn\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"e\n\x10SteerTurnRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x15\n\x07turn_id\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\x12\x14\n\x06prompt\x18\x03 \x01(\tB\x04\xe2\x41\x01\x02\x12\n\n\x02id\x18\x04 \x01(\t\"D\n\x11\x43\x61ncelTurnRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x15\n\x07turn_id\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\x42N\n\x0e\x64\x65v.sandlot.v1B\tTurnProtoP\x01Z\"sandlot.dev/go/sandlotv1;sandlotv1\xaa\x02\nSandlot.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15sandlot/v1/turn.proto\x12\nsandlot.v1\x1a\x1fgoogle/api/field_behavior.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18sandlot/v1/content.proto\x1a\x15sandlot/v1/item.proto\x1a\x19sandlot/v1/strategy.proto\x1a\x16sandlot/v1/usage.proto\"\xa6\x0b\n\x04Turn\x12\n\n\x02id\x18\x01 \x01(\t\x12\x14\n\x06prompt\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\x12+\n\x0b\x61ttachments\x18\x03 \x03(\x0b\x32\x16.sandlot.v1.Attachment\x12\x14\n\x0c\x66\x61il_if_busy\x18\x04 \x01(\x08\x12\x1a\n\x12output_schema_json\x18\x05 \x01(\t\x12\x34\n\routput_format\x18\x11 \x01(\x0e\x32\x1d.sandlot.v1.Turn.OutputFormat\x12\x1f\n\x12max_output_retries\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\"\n\x06\x62udget\x18\x07 \x01(\x0b\x32\x12.sandlot.v1.Budget\x12\x32\n\tvariables\x18\x0c \x03(\x0b\x32\x1f.sandlot.v1.Turn.VariablesEntry\x12 \n\x05\x63heck\x18\r \x01(\x0b\x32\x11.sandlot.v1.Check\x12\x1d\n\x15\x61llow_empty_workspace\x18\x10 \x01(\x08\x12\x0f\n\x07\x63ompact\x18\x13 \x01(\x08\x12\x18\n\nsession_id\x18\x14 \x01(\tB\x04\xe2\x41\x01\x03\x12+\n\x05state\x18\x15 \x01(\x0e\x32\x16.sandlot.v1.Turn.StateB\x04\xe2\x41\x01\x03\x12\x36\n\x0bstop_reason\x18\x16 \x01(\x0e\x32\x1b.sandlot.v1.Turn.StopReasonB\x04\xe2\x41\x01\x03\x12*\n\x05\x65rror\x18\x17 \x01(\x0b\x32\x15.sandlot.v1.TurnErrorB\x04\xe2\x41\x01\x03\x12\x19\n\x0boutput_text\x18\x18 \x01(\tB\x04\xe2\x41\x01\x03\x12\x19\n\x0boutput_json\x18\x19 \x01(\tB\x04\xe2\x41\x01\x03\x12&\n\x05usage\x18\x1a \x01(\x0b\x32\x11.sandlot.v1.UsageB\x04\xe2\x41\x01\x03\x12\x35\n\x0b\x63reate_time\x18\x1b \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x34\n\nstart_time\x18\x1c \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x32\n\x08\x65nd_time\x18\x1d \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x35\n\x0bprompt_time\x18Q \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x35\n\x0b\x66inish_time\x18R \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x04\xe2\x41\x01\x03\x12\x33\n\x0c\x63heck_result\x18\x32 \x01(\x0b\x32\x17.sandlot.v1.CheckResultB\x04\xe2\x41\x01\x03\x12/\n\ttruncated\x18\x1e \x03(\x0b\x32\x16.sandlot.v1.TruncationB\x04\xe2\x41\x01\x03\x12\x32\n\x0c\x66ile_changes\x18( \x03(\x0b\x32\x16.sandlot.v1.FileChangeB\x04\xe2\x41\x01\x03\x12\x18\n\ncreated_by\x18P \x01(\tB\x04\xe2\x41\x01\x03\x1a\x30\n\x0eVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"A\n\x0cOutputFormat\x12\x1d\n\x19OUTPUT_FORMAT_UNSPECIFIED\x10\x00\x12\x08\n\x04JSON\x10\x01\x12\x08\n\x04YAML\x10\x02\"O\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\n\n\x06QUEUED\x10\x01\x12\x0b\n\x07RUNNING\x10\x02\x12\x0b\n\x07WAITING\x10\x03\x12\t\n\x05\x45NDED\x10\x04\"s\n\nStopReason\x12\x1b\n\x17STOP_REASON_UNSPECIFIED\x10\x00\x12\r\n\tCOMPLETED\x10\x01\x12\r\n\tCANCELLED\x10\x02\x12\n\n\x06\x46\x41ILED\x10\x03\x12\x11\n\rLIMIT_REACHED\x10\x04\x12\x0b\n\x07REFUSED\x10\x05\x42\x15\n\x13_max_output_retries\"\xb5\x03\n\tTurnError\x12(\n\x04kind\x18\x01 \x01(\x0e\x32\x1a.sandlot.v1.TurnError.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x11\n\tretryable\x18\x03 \x01(\x08\x12\x16\n\texit_code\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0bstderr_tail\x18\x05 \x01(\t\x12.\n\x0bretry_after\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\"\xee\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x08\n\x04\x41UTH\x10\x01\x12\x0e\n\nRATE_LIMIT\x10\x02\x12\x14\n\x10\x43ONTEXT_OVERFLOW\x10\x03\x12\x0c\n\x08PROVIDER\x10\x04\x12\x10\n\x0c\x41GENT_EXITED\x10\x05\x12\x0b\n\x07STALLED\x10\x06\x12\x12\n\x0eSERVER_RESTART\x10\x07\x12\x10\n\x0cSTART_FAILED\x10\x08\x12\x0f\n\x0b\x41GENT_ERROR\x10\t\x12\x0b\n\x07STORAGE\x10\n\x12\t\n\x05LIMIT\x10\x0b\x12\x12\n\x0eINVALID_OUTPUT\x10\x0c\x12\x10\n\x0c\x43HECK_FAILED\x10\x14\x42\x0c\n\n_exit_code\"S\n\x11\x43reateTurnRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12$\n\x04turn\x18\x02 \x01(\x0b\x32\x10.sandlot.v1.TurnB\x04\xe2\x41\x01\x02\"h\n\x0eRunTurnRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12$\n\x04turn\x18\x02 \x01(\x0b\x32\x10.sandlot.v1.TurnB\x04\xe2\x41\x01\x02\x12\x16\n\x0e\x61\x66ter_sequence\x18\x03 \x01(\x03\"S\n\x15\x43ompactSessionRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\n\n\x02id\x18\x02 \x01(\t\x12\x14\n\x0cinstructions\x18\x03 \x01(\t\"A\n\x0eGetTurnRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x15\n\x07turn_id\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\"S\n\x10ListTurnsRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"M\n\x11ListTurnsResponse\x12\x1f\n\x05turns\x18\x01 \x03(\x0b\x32\x10.sandlot.v1.Turn\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"e\n\x10SteerTurnRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x15\n\x07turn_id\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\x12\x14\n\x06prompt\x18\x03 \x01(\tB\x04\xe2\x41\x01\x02\x12\n\n\x02id\x18\x04 \x01(\t\"D\n\x11\x43\x61ncelTurnRequest\x12\x18\n\nsession_id\x18\x01 \x01(\tB\x04\xe2\x41\x01\x02\x12\x15\n\x07turn_id\x18\x02 \x01(\tB\x04\xe2\x41\x01\x02\x42N\n\x0e\x64\x65v.sandlot.v1B\tTurnProtoP\x01Z\"sandlot.dev/go/sandlotv1;sandlotv1\xaa\x02\nSandlot.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -63,6 +63,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TURN'].fields_by_name['start_time']._serialized_options = b'\342A\001\003'
   _globals['_TURN'].fields_by_name['end_time']._loaded_options = None
   _globals['_TURN'].fields_by_name['end_time']._serialized_options = b'\342A\001\003'
+  _globals['_TURN'].fields_by_name['prompt_time']._loaded_options = None
+  _globals['_TURN'].fields_by_name['prompt_time']._serialized_options = b'\342A\001\003'
+  _globals['_TURN'].fields_by_name['finish_time']._loaded_options = None
+  _globals['_TURN'].fields_by_name['finish_time']._serialized_options = b'\342A\001\003'
   _globals['_TURN'].fields_by_name['check_result']._loaded_options = None
   _globals['_TURN'].fields_by_name['check_result']._serialized_options = b'\342A\001\003'
   _globals['_TURN'].fields_by_name['truncated']._loaded_options = None
@@ -98,31 +102,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CANCELTURNREQUEST'].fields_by_name['turn_id']._loaded_options = None
   _globals['_CANCELTURNREQUEST'].fields_by_name['turn_id']._serialized_options = b'\342A\001\002'
   _globals['_TURN']._serialized_start=236
-  _globals['_TURN']._serialized_end=1451
-  _globals['_TURN_VARIABLESENTRY']._serialized_start=1182
-  _globals['_TURN_VARIABLESENTRY']._serialized_end=1230
-  _globals['_TURN_STATE']._serialized_start=1232
-  _globals['_TURN_STATE']._serialized_end=1311
-  _globals['_TURN_STOPREASON']._serialized_start=1313
-  _globals['_TURN_STOPREASON']._serialized_end=1428
-  _globals['_TURNERROR']._serialized_start=1454
-  _globals['_TURNERROR']._serialized_end=1891
-  _globals['_TURNERROR_KIND']._serialized_start=1639
-  _globals['_TURNERROR_KIND']._serialized_end=1877
-  _globals['_CREATETURNREQUEST']._serialized_start=1893
-  _globals['_CREATETURNREQUEST']._serialized_end=1976
-  _globals['_RUNTURNREQUEST']._serialized_start=1978
-  _globals['_RUNTURNREQUEST']._serialized_end=2082
-  _globals['_COMPACTSESSIONREQUEST']._serialized_start=2084
-  _globals['_COMPACTSESSIONREQUEST']._serialized_end=2167
-  _globals['_GETTURNREQUEST']._serialized_start=2169
-  _globals['_GETTURNREQUEST']._serialized_end=2234
-  _globals['_LISTTURNSREQUEST']._serialized_start=2236
-  _globals['_LISTTURNSREQUEST']._serialized_end=2319
-  _globals['_LISTTURNSRESPONSE']._serialized_start=2321
-  _globals['_LISTTURNSRESPONSE']._serialized_end=2398
-  _globals['_STEERTURNREQUEST']._serialized_start=2400
-  _globals['_STEERTURNREQUEST']._serialized_end=2501
-  _globals['_CANCELTURNREQUEST']._serialized_start=2503
-  _globals['_CANCELTURNREQUEST']._serialized_end=2571
+  _globals['_TURN']._serialized_end=1682
+  _globals['_TURN_VARIABLESENTRY']._serialized_start=1346
+  _globals['_TURN_VARIABLESENTRY']._serialized_end=1394
+  _globals['_TURN_OUTPUTFORMAT']._serialized_start=1396
+  _globals['_TURN_OUTPUTFORMAT']._serialized_end=1461
+  _globals['_TURN_STATE']._serialized_start=1463
+  _globals['_TURN_STATE']._serialized_end=1542
+  _globals['_TURN_STOPREASON']._serialized_start=1544
+  _globals['_TURN_STOPREASON']._serialized_end=1659
+  _globals['_TURNERROR']._serialized_start=1685
+  _globals['_TURNERROR']._serialized_end=2122
+  _globals['_TURNERROR_KIND']._serialized_start=1870
+  _globals['_TURNERROR_KIND']._serialized_end=2108
+  _globals['_CREATETURNREQUEST']._serialized_start=2124
+  _globals['_CREATETURNREQUEST']._serialized_end=2207
+  _globals['_RUNTURNREQUEST']._serialized_start=2209
+  _globals['_RUNTURNREQUEST']._serialized_end=2313
+  _globals['_COMPACTSESSIONREQUEST']._serialized_start=2315
+  _globals['_COMPACTSESSIONREQUEST']._serialized_end=2398
+  _globals['_GETTURNREQUEST']._serialized_start=2400
+  _globals['_GETTURNREQUEST']._serialized_end=2465
+  _globals['_LISTTURNSREQUEST']._serialized_start=2467
+  _globals['_LISTTURNSREQUEST']._serialized_end=2550
+  _globals['_LISTTURNSRESPONSE']._serialized_start=2552
+  _globals['_LISTTURNSRESPONSE']._serialized_end=2629
+  _globals['_STEERTURNREQUEST']._serialized_start=2631
+  _globals['_STEERTURNREQUEST']._serialized_end=2732
+  _globals['_CANCELTURNREQUEST']._serialized_start=2734
+  _globals['_CANCELTURNREQUEST']._serialized_end=2802
 # @@protoc_insertion_point(module_scope)

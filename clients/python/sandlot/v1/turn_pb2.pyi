@@ -33,6 +33,29 @@ class Turn(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    class _OutputFormat:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _OutputFormatEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Turn._OutputFormat.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        OUTPUT_FORMAT_UNSPECIFIED: Turn._OutputFormat.ValueType  # 0
+        """The same as JSON."""
+        JSON: Turn._OutputFormat.ValueType  # 1
+        """JSON."""
+        YAML: Turn._OutputFormat.ValueType  # 2
+        """YAML 1.2, in which `no` and `2027-01-02` are text."""
+
+    class OutputFormat(_OutputFormat, metaclass=_OutputFormatEnumTypeWrapper):
+        """How the agent is asked to write a structured output."""
+
+    OUTPUT_FORMAT_UNSPECIFIED: Turn.OutputFormat.ValueType  # 0
+    """The same as JSON."""
+    JSON: Turn.OutputFormat.ValueType  # 1
+    """JSON."""
+    YAML: Turn.OutputFormat.ValueType  # 2
+    """YAML 1.2, in which `no` and `2027-01-02` are text."""
+
     class _State:
         ValueType = _typing.NewType("ValueType", _builtins.int)
         V: _TypeAlias = ValueType  # noqa: Y015
@@ -124,6 +147,7 @@ class Turn(_message.Message):
     ATTACHMENTS_FIELD_NUMBER: _builtins.int
     FAIL_IF_BUSY_FIELD_NUMBER: _builtins.int
     OUTPUT_SCHEMA_JSON_FIELD_NUMBER: _builtins.int
+    OUTPUT_FORMAT_FIELD_NUMBER: _builtins.int
     MAX_OUTPUT_RETRIES_FIELD_NUMBER: _builtins.int
     BUDGET_FIELD_NUMBER: _builtins.int
     VARIABLES_FIELD_NUMBER: _builtins.int
@@ -140,6 +164,8 @@ class Turn(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     START_TIME_FIELD_NUMBER: _builtins.int
     END_TIME_FIELD_NUMBER: _builtins.int
+    PROMPT_TIME_FIELD_NUMBER: _builtins.int
+    FINISH_TIME_FIELD_NUMBER: _builtins.int
     CHECK_RESULT_FIELD_NUMBER: _builtins.int
     TRUNCATED_FIELD_NUMBER: _builtins.int
     FILE_CHANGES_FIELD_NUMBER: _builtins.int
@@ -154,6 +180,8 @@ class Turn(_message.Message):
     """Refuse the turn instead of queueing it behind another."""
     output_schema_json: _builtins.str
     """A JSON Schema. The agent is asked for a value that meets it, which Sandlot checks: see `output_json`."""
+    output_format: Global___Turn.OutputFormat.ValueType
+    """With `output_schema_json`: what the agent writes. The value is returned as JSON either way."""
     max_output_retries: _builtins.int
     """How often the agent is asked to correct a value that fails the schema: 2 if unset, 10 at most."""
     allow_empty_workspace: _builtins.bool
@@ -211,6 +239,14 @@ class Turn(_message.Message):
         """When it ended."""
 
     @_builtins.property
+    def prompt_time(self) -> _timestamp_pb2.Timestamp:
+        """When the agent was first given the prompt, once the turn has ended. Until then it was starting."""
+
+    @_builtins.property
+    def finish_time(self) -> _timestamp_pb2.Timestamp:
+        """When the work was over, once the turn has ended. From then on its checkpoint and its memory were saved."""
+
+    @_builtins.property
     def check_result(self) -> _strategy_pb2.CheckResult:
         """The last run of its `check`, once the turn has ended."""
 
@@ -232,6 +268,7 @@ class Turn(_message.Message):
         attachments: _abc.Iterable[_content_pb2.Attachment] | None = ...,
         fail_if_busy: _builtins.bool = ...,
         output_schema_json: _builtins.str = ...,
+        output_format: Global___Turn.OutputFormat.ValueType = ...,
         max_output_retries: _builtins.int | None = ...,
         budget: _usage_pb2.Budget | None = ...,
         variables: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
@@ -248,14 +285,16 @@ class Turn(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         start_time: _timestamp_pb2.Timestamp | None = ...,
         end_time: _timestamp_pb2.Timestamp | None = ...,
+        prompt_time: _timestamp_pb2.Timestamp | None = ...,
+        finish_time: _timestamp_pb2.Timestamp | None = ...,
         check_result: _strategy_pb2.CheckResult | None = ...,
         truncated: _abc.Iterable[_content_pb2.Truncation] | None = ...,
         file_changes: _abc.Iterable[_item_pb2.FileChange] | None = ...,
         created_by: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries", "budget", b"budget", "check", b"check", "check_result", b"check_result", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "max_output_retries", b"max_output_retries", "start_time", b"start_time", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries", "budget", b"budget", "check", b"check", "check_result", b"check_result", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "finish_time", b"finish_time", "max_output_retries", b"max_output_retries", "prompt_time", b"prompt_time", "start_time", b"start_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries", "allow_empty_workspace", b"allow_empty_workspace", "attachments", b"attachments", "budget", b"budget", "check", b"check", "check_result", b"check_result", "compact", b"compact", "create_time", b"create_time", "created_by", b"created_by", "end_time", b"end_time", "error", b"error", "fail_if_busy", b"fail_if_busy", "file_changes", b"file_changes", "id", b"id", "max_output_retries", b"max_output_retries", "output_json", b"output_json", "output_schema_json", b"output_schema_json", "output_text", b"output_text", "prompt", b"prompt", "session_id", b"session_id", "start_time", b"start_time", "state", b"state", "stop_reason", b"stop_reason", "truncated", b"truncated", "usage", b"usage", "variables", b"variables"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries", "allow_empty_workspace", b"allow_empty_workspace", "attachments", b"attachments", "budget", b"budget", "check", b"check", "check_result", b"check_result", "compact", b"compact", "create_time", b"create_time", "created_by", b"created_by", "end_time", b"end_time", "error", b"error", "fail_if_busy", b"fail_if_busy", "file_changes", b"file_changes", "finish_time", b"finish_time", "id", b"id", "max_output_retries", b"max_output_retries", "output_format", b"output_format", "output_json", b"output_json", "output_schema_json", b"output_schema_json", "output_text", b"output_text", "prompt", b"prompt", "prompt_time", b"prompt_time", "session_id", b"session_id", "start_time", b"start_time", "state", b"state", "stop_reason", b"stop_reason", "truncated", b"truncated", "usage", b"usage", "variables", b"variables"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_output_retries: _TypeAlias = _typing.Literal["max_output_retries"]  # noqa: Y015
     _WhichOneofArgType__max_output_retries: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries"]  # noqa: Y015

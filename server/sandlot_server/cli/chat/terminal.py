@@ -13,6 +13,7 @@ from prompt_toolkit.filters import Condition, has_completions, is_searching
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import ConditionalKeyBindings, KeyBindings, KeyPressEvent
 from prompt_toolkit.layout import (
+    AnyContainer,
     BufferControl,
     CompletionsMenu,
     ConditionalContainer,
@@ -72,7 +73,7 @@ class Terminal:
             dont_extend_height=True,
             get_line_prefix=lambda line, wraps: "  " if line or wraps else "> ",
         )
-        rows = [
+        rows: list[AnyContainer] = [
             _text_rows(self._preview, ""),
             _text_rows(lambda: "" if self._ask else activity(), "ansibrightblack"),
             _text_rows(lambda: self._ask.text if self._ask else "", "bold ansiyellow"),

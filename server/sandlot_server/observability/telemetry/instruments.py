@@ -22,6 +22,9 @@ class Instruments:
         }
         self.cost = meter.create_counter("sandlot.cost", "{USD}", "What turns have cost")
         self.notices = meter.create_counter("sandlot.notices", "{notice}", "Retries, fallbacks and the like")
+        self.warm = meter.create_counter(
+            "sandlot.warm.requests", "{session}", "Hits and misses of warm agents"
+        )
         meter.create_observable_up_down_counter(
             "sandlot.sessions", [count_sessions], "{session}", "Sessions that are not suspended"
         )

@@ -18,6 +18,7 @@ from sandlot_server.errors import SandlotError, first_cause
 from sandlot_server.observability.telemetry.follower import Follower
 from sandlot_server.observability.telemetry.instruments import Instruments
 from sandlot_server.sessions.log.observers import Telemetry
+from sandlot_server.store.contract import DRAFT_PREFIX
 
 _OUR_FAULTS = {"INTERNAL", "UNAVAILABLE"}
 
@@ -57,9 +58,16 @@ class Recorder(Telemetry):
                 self._instruments.call.record(time.monotonic() - start, facts)
 
     def follow(self, session: pb.Session) -> Callable[[pb.Event], None]:
+        if session.id.startswith(DRAFT_PREFIX):
+            return super().follow(session)
         follower = Follower(session, self._tracer, self._instruments, self._include_content, self._followers)
         self._followers[session.id] = follower
         return follower.see
+
+    def count_warm(self, profile: str, *, hit: bool) -> None:
+        self._instruments.warm.add(
+            1, {"sandlot.profile": profile, "sandlot.warm.result": "hit" if hit else "miss"}
+        )
 
     def _count_sessions(self, _: CallbackOptions) -> Iterable[Observation]:
         """Runs in an exporter's thread, so it works on a copy."""

@@ -50,25 +50,22 @@ async def start_session(registry: Registry, session: pb.Session, *, as_child: bo
     if as_child:  # it works among its parent's files
         note.sealed_masked = (await session_note(services.store, session.parent_session_id)).sealed_masked
     else:
-        limits.check_profile(project := services.directory.of(session.id), session.profile)
-        services.profiles.apply(session)
-        scope_session(session, project.id)
-        await services.environments.apply(session)
-    secrets = dict(session.secrets)
+        await fill_in(services, session)
+    asked, secrets = copy.copy(session), dict(session.secrets)
     session.ClearField("secrets")
     await validation.check_session(services, session, secrets)
     await registry.slots.require_free(session.id)
     await services.store.check_room()
-    await place(services, session)
+    if warm := None if as_child else await registry.warm.take(asked):
+        session.sandbox_id = warm.state.session.sandbox_id
     try:
-        validation.check_reach(session)
-        await require_runnable(services, session)
-        note.sealed_secrets, session.secret_names[:] = services.vault.seal_secrets(secrets), sorted(secrets)
-        await registry.create(State(session, note))
+        if warm:
+            await registry.adopt(warm, session, note.fingerprint)
+        else:
+            await start_cold(registry, session, secrets, note)
     except SandlotError as error:
-        with suppress(SandlotError):
-            if not await _is_stored(services, session):  # the answer to a commit can be lost
-                await services.workspaces.forget(session.sandbox_id, session.id)
+        if warm:
+            await _forget_unless_stored(services, session)
         # Another replica may have been serving a retry of this request.
         if isinstance(error, AlreadyExists) and (
             twin := await same_session(services, session.id, note.fingerprint)
@@ -76,6 +73,35 @@ async def start_session(registry: Registry, session: pb.Session, *, as_child: bo
             return twin
         raise
     return await services.store.get_session(session.id)
+
+
+async def fill_in(services: Services, session: pb.Session) -> None:
+    """From its profile and its environment."""
+    limits.check_profile(project := services.directory.of(session.id), session.profile)
+    services.profiles.apply(session)
+    scope_session(session, project.id)
+    await services.environments.apply(session)
+
+
+async def start_cold(
+    registry: Registry, session: pb.Session, secrets: dict[str, str], note: notes.SessionNote
+) -> Driver:
+    services = registry.services
+    await place(services, session)
+    try:
+        validation.check_reach(session)
+        await require_runnable(services, session)
+        note.sealed_secrets, session.secret_names[:] = services.vault.seal_secrets(secrets), sorted(secrets)
+        return await registry.create(State(session, note))
+    except SandlotError:
+        await _forget_unless_stored(services, session)
+        raise
+
+
+async def _forget_unless_stored(services: Services, session: pb.Session) -> None:
+    with suppress(SandlotError):
+        if not await _is_stored(services, session):  # the answer to a commit can be lost
+            await services.workspaces.forget(session.sandbox_id, session.id)
 
 
 async def _is_stored(services: Services, session: pb.Session) -> bool:

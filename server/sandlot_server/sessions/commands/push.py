@@ -15,6 +15,7 @@ from sandlot_server.environments.scripts import pipe
 from sandlot_server.errors import FailedPrecondition, InvalidArgument, SandlotError
 from sandlot_server.sandboxes.checkpoints.changes import digest_of
 from sandlot_server.sandboxes.contract import Command
+from sandlot_server.scoping import folder_name
 from sandlot_server.sessions.commands.diff import session_change
 from sandlot_server.sessions.driver.driver import Driver
 from sandlot_server.sessions.machine import notes
@@ -65,7 +66,7 @@ async def _push(driver: Driver, request: pb.PushSessionRequest, caller: str) -> 
     if driver.state.is_busy:
         raise FailedPrecondition("SESSION_BUSY", "A turn is running. Wait for it to end, or cancel it.")
     await driver.log.committed()
-    repository, move = await session_change(services, pb.GetDiffRequest(session_id=session.id))
+    repository, move = await session_change(services, pb.GetDiffRequest(session_id=folder_name(session)))
     pushes = await load_note(services.store, session.id, notes.PUSHES_NOTE, _Pushes) or _Pushes()
 
     async def save() -> None:

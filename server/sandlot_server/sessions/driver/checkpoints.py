@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from sandlot import v1 as pb
 from sandlot_server.errors import FailedPrecondition
+from sandlot_server.scoping import folder_name
 from sandlot_server.sessions.driver.live_session import LiveSession
 from sandlot_server.sessions.driver.services import Services
 from sandlot_server.sessions.machine import inputs, notes
@@ -19,7 +20,7 @@ _NAMED_CONFLICTS = 10
 async def repository_of(services: Services, session: pb.Session) -> Repository:
     if session.parent_session_id:
         raise NoCheckpoint("The workspace is its parent's, whose turns show the changes.", lasting=True)
-    return await services.workspaces.checkpoints(session.sandbox, session.id, services.checkpoints)
+    return await services.workspaces.checkpoints(session.sandbox, folder_name(session), services.checkpoints)
 
 
 class Checkpoints:

@@ -22,7 +22,7 @@ from sandlot_server.sessions.log.writer import Log
 from sandlot_server.sessions.machine import effects, inputs, notes, step, storage
 from sandlot_server.sessions.machine.state import State, Tool
 from sandlot_server.sessions.machine.transition import Now
-from sandlot_server.store.contract import Amounts, Batch, Spend
+from sandlot_server.store.contract import DRAFT_PREFIX, Amounts, Batch, Spend
 
 _MAX_MODEL_CHARS = 256
 
@@ -63,6 +63,20 @@ class LiveSession(ABC):
     @property
     def adapter(self) -> Adapter:
         return self.services.catalog.get(self.state.session.agent)
+
+    @property
+    def is_warm(self) -> bool:
+        """It waits for a session to take it over."""
+        return self.state.session.started_warm and self.id.startswith(DRAFT_PREFIX)
+
+    def become(self, session: pb.Session, fingerprint: bytes, notices: Iterable[pb.Notice]) -> None:
+        """For a warm one, whose log is committed. `notices` are those of its start."""
+        self.id = session.id
+        self.log.begin_anew(session.id)
+        self.submit(inputs.Adopt(session, fingerprint))
+        self.log.after_emit = self.services.telemetry.follow(self.state.session)
+        for notice in notices:
+            self.announce(notice)
 
     def submit(self, given: inputs.Input) -> list[pb.Event]:
         """Makes one step, and returns its events as they will be stored. Raises if a command is refused."""

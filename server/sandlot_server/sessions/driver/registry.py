@@ -20,9 +20,11 @@ from sandlot_server.sessions.driver.inheritance import reload_policies
 from sandlot_server.sessions.driver.loading import load_items, load_state
 from sandlot_server.sessions.driver.services import Services
 from sandlot_server.sessions.driver.slots import Slots
+from sandlot_server.sessions.driver.warm_pool import WarmPool
 from sandlot_server.sessions.machine import inputs
 from sandlot_server.sessions.machine.state import Outcome, State, failure
 from sandlot_server.sessions.machine.turn.pausing import NEVER
+from sandlot_server.sessions.reading.content import scan
 
 T = TypeVar("T")
 
@@ -42,6 +44,7 @@ class Registry:
     def __init__(self, services: Services, tasks: TaskGroup, family: Callable[["Registry"], Family]) -> None:
         self.services = services
         self.slots = Slots(services.limits.max_live_agents, services.directory, services.workspaces.leases)
+        self.warm = WarmPool(services)
         self.stopping = False
         self.draining = False  # commands are taken, but they start no work
         self._family = family(self)
@@ -78,12 +81,29 @@ class Registry:
 
         return await self.exclusively(session_id, load_and_work)
 
-    async def create(self, state: State) -> None:
+    async def create(self, state: State) -> Driver:
         if self.draining:
             raise shutting_down()
         await self.slots.require_free(state.session.id)
         async with self._using(self._start(self._new_driver(state))) as driver:
             driver.submit(inputs.Create())
+        return driver
+
+    async def adopt(self, driver: Driver, session: pb.Session, fingerprint: bytes) -> None:
+        """Makes a new session of a driver from the warm pool."""
+        store, draft_id = self.services.store, driver.id
+        async with self._using(driver):
+            driver.add_user(-1)  # the pool's hold
+            await self.services.workspaces.give(driver.state.session.sandbox_id, draft_id, session.id)
+            events = scan(store, draft_id, 0, driver.log.last_sequence)
+            told = [pb.Event.FromString(event.data) async for event in events]
+            while not driver.log.is_committed:
+                await driver.log.committed()
+            if driver.closed or self.draining:
+                raise shutting_down()
+            self._drivers[session.id] = self._drivers.pop(draft_id)
+            driver.become(session, fingerprint, (event.notice for event in told if event.HasField("notice")))
+            self.warm.spent.append(draft_id)
 
     def drivers(self) -> list[Driver]:
         return list(self._drivers.values())

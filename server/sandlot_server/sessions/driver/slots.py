@@ -31,12 +31,20 @@ class Slots:
         if live in self._holders or live in self._waiting:
             return
         project = project_of(session_id)
+        working = [its for live, its in self._holders.items() if not live.is_warm]  # a warm one gives way
         if (limit := self._limit_of(project)) != math.inf:
             elsewhere = (await self._leases.agents_elsewhere(project))[0] if self._leases else 0
-            if elsewhere + [*self._holders.values(), *self._waiting.values()].count(project) >= limit:
+            if elsewhere + [*working, *self._waiting.values()].count(project) >= limit:
                 raise _full(limit, "the project's max_live_agents")
-        if len(self._holders) >= self._limit:
+        if len(working) >= self._limit:
             raise _full(self._limit, "limits.max_live_agents")
+
+    def has_spare(self, project: str) -> bool:
+        """For a warm agent. Under a limit that replicas share, it could not give way in time."""
+        limit = self._limit_of(project)
+        if self._waiting or len(self._holders) >= self._limit or (self._leases and limit != math.inf):
+            return False
+        return list(self._holders.values()).count(project) < limit
 
     def take(self, live: LiveSession) -> None:
         self._waiting[live] = project_of(live.id)
@@ -105,10 +113,10 @@ class Slots:
 
     def _make_room(self, count: int, project: str | None) -> None:
         holders = [live for live, its in self._holders.items() if project in (None, its)]
-        for live in holders:
+        for live in sorted(holders, key=lambda live: not live.is_warm):
             if sum(each.state.suspending for each in holders) >= count:
                 return
-            if live.state.session.state == pb.Session.IDLE and not live.items.origins():
+            if live.is_warm or (live.state.session.state == pb.Session.IDLE and not live.items.origins()):
                 live.submit(inputs.Suspend())
 
     def _limit_of(self, project: str) -> float:

@@ -15,7 +15,7 @@ from sandlot_server.repository.commands import expand
 from sandlot_server.sandboxes.commands import shell_argv
 from sandlot_server.sandboxes.contract import Command, Home
 from sandlot_server.sandboxes.one_shot import run_command
-from sandlot_server.scoping import project_of
+from sandlot_server.scoping import folder_name, project_of
 from sandlot_server.sessions.driver import attachments
 from sandlot_server.sessions.driver.agent.model_keys import without_keys
 from sandlot_server.sessions.driver.agent.process import AgentProcess
@@ -197,9 +197,9 @@ class TurnJobs:
         # The command runs the agent's code, which must no more see a key than the agent does.
         env = await without_keys(live, {**session.env, **live.secrets()})
         sandbox = await workspaces.open(session.sandbox_id, session.id)
-        async with workspaces.access(session.sandbox_id, live.announce, session.id) as access:
+        async with workspaces.access(session.sandbox_id, live.announce, folder_name(session)) as access:
             argv = shell_argv(f"exec 2>&1\n{check.command}")
-            command = Command(argv, access.variables(env), session.cwd, session.id)
+            command = Command(argv, access.variables(env), session.cwd, folder_name(session))
             ran = await run_command(sandbox, command, seconds=check.timeout.ToNanoseconds() / 1e9)
         # Masked before it is shortened, which could cut a secret in two.
         output = prompts.shorten(live.log.masker.text(ran.stdout + ran.stderr), _CHECK_OUTPUT_CHARS)

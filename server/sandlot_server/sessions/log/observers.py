@@ -16,6 +16,9 @@ class Telemetry:
         """What is to be called with each event of a session, whose settings change in place."""
         return lambda _: None
 
+    def count_warm(self, profile: str, *, hit: bool) -> None:
+        """A new session of a profile with `warm` has found an agent ready, or has not."""
+
 
 class Outbox:
     async def around(

@@ -41,6 +41,11 @@ class Log:
         self._work = Wakeup()
         self._progress = Wakeup()
 
+    def begin_anew(self, session_id: str) -> None:
+        """As another session's log. All must be committed."""
+        assert self.is_committed
+        self._session_id, self._bare_id, self.last_sequence = session_id, bare(session_id), 0
+
     def emit(self, turn_id: str = "", **payload: Any) -> pb.Event:
         return self.add(pb.Event(turn_id=turn_id, **payload))
 

@@ -22,6 +22,11 @@ class Input(Struct):
 class Create(Input): ...
 
 
+class Adopt(Input):
+    session: pb.Session
+    fingerprint: bytes
+
+
 class Update(Input):
     names: set[str]  # of the fields that change
     values: pb.Session  # has no others

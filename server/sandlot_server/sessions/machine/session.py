@@ -31,11 +31,28 @@ from sandlot_server.sessions.machine.transition import Transition
 from sandlot_server.sessions.machine.turn import pausing
 
 _UPDATABLE_WHILE_RUNNING = {"labels", "permission_policy", "budget", "include_raw"}
+UNKNOWN_TO_THE_AGENT = {*_UPDATABLE_WHILE_RUNNING, "check"}
 
 
 def create(t: Transition, _: inputs.Create) -> None:
     t.state.session.create_time.FromNanoseconds(t.now.wall_ns)
     t.state.agent_wanted = t.settings_changed = True
+    t.save_note()
+
+
+def adopt(t: Transition, command: inputs.Adopt) -> None:
+    """A warm draft becomes the session that a caller has asked for."""
+    state, asked = t.state, command.session
+    for name in UNKNOWN_TO_THE_AGENT:
+        state.session.ClearField(name)  # type: ignore[arg-type]
+    state.session.MergeFrom(
+        pb.Session(**{it.name: value for it, value in asked.ListFields() if it.name in UNKNOWN_TO_THE_AGENT})
+    )
+    state.session.id = state.session.sandbox.owner_session_id = asked.id
+    state.session.create_time.FromNanoseconds(t.now.wall_ns)
+    state.note.fingerprint, t.settings_changed = command.fingerprint, True
+    if state.agent:
+        state.agent.heard = t.now.monotonic
     t.save_note()
 
 

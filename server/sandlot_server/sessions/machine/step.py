@@ -150,6 +150,7 @@ _RESULTS: dict[type[inputs.Input], Callable[[Transition, Turn, Any], None]] = {
 # What can come at any time.
 _RULES: dict[type[inputs.Input], Callable[[Transition, Any], None]] = {
     inputs.Create: session.create,
+    inputs.Adopt: session.adopt,
     inputs.Update: session.update,
     inputs.SetSecrets: session.set_secrets,
     inputs.Inherit: session.inherit,

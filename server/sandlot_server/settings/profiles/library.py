@@ -15,6 +15,7 @@ from sandlot_server.settings.profiles.templates import Template
 
 DEFAULT_EXAMPLES = 3
 MAX_EXAMPLES = 20
+MAX_WARM = 100
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
@@ -27,6 +28,7 @@ class Profiles:
             try:
                 if profile.prompt_template:
                     self._templates[name] = Template(profile.prompt_template)
+                    profile.variables[:] = sorted(self._templates[name].variables)
             except ValueError as error:
                 raise mistake(path, f"profiles.{name}.prompt_template", str(error)) from None
 
@@ -99,6 +101,10 @@ def _read(name: str, table: object, path: Path) -> pb.Profile:
         raise mistake(path, f"{where}.{key}", "only the caller can set this. Remove it.")
     if not 0 <= profile.max_examples <= MAX_EXAMPLES:
         raise mistake(path, f"{where}.max_examples", f"it must be from 0 to {MAX_EXAMPLES}.")
+    if not 0 <= profile.warm <= MAX_WARM:
+        raise mistake(path, f"{where}.warm", f"it must be from 0 to {MAX_WARM}.")
+    if profile.warm and (session.sandbox_id or not session.agent):
+        raise mistake(path, f"{where}.warm", "it needs the profile to name an `agent`, and no `sandbox_id`.")
     if session.cwd:
         session.cwd = str(path.absolute().parent / Path(session.cwd).expanduser())
     return profile

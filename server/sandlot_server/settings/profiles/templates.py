@@ -26,10 +26,14 @@ class Template:
         if "prompt" not in self._names:
             raise ValueError("it would drop the caller's prompt. Put {{ prompt }} in it.")
 
+    @property
+    def variables(self) -> set[str]:
+        return self._names - _GIVEN
+
     def render(self, prompt: str, labels: Mapping[str, str], variables: Mapping[str, str]) -> str:
         from jinja2 import UndefinedError
 
-        known = self._names - _GIVEN
+        known = self.variables
         for name in sorted(variables.keys() - known):
             remedy = suggest(name, known) if known else "It takes none."
             raise InvalidArgument(

@@ -5,7 +5,7 @@ import queue
 import sqlite3
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,10 +13,14 @@ import anyio
 
 from sandlot_server.errors import FailedPrecondition, SandlotError, Unavailable, disk_full
 from sandlot_server.store.sqlite import schema
+from sandlot_server.store.sqlite.checkpointer import Checkpointer
 from sandlot_server.store.sqlite.reserve import Reserve
 
 T = TypeVar("T")
 Work = Callable[[sqlite3.Connection], T]
+
+# The log starts over only once all of it is copied. If commits leave no gap, the writer copies the rest.
+_MAX_LOG_PAGES = 4000
 
 
 class _Job(NamedTuple):
@@ -41,6 +45,7 @@ class Database:
                 {"PRAGMA auto_vacuum = INCREMENTAL;" if version == 0 else ""}
                 PRAGMA journal_mode = WAL;
                 PRAGMA journal_size_limit = {16 << 20};
+                PRAGMA wal_autocheckpoint = {_MAX_LOG_PAGES};
                 PRAGMA synchronous = FULL;
                 PRAGMA secure_delete = ON;
             """)
@@ -50,6 +55,7 @@ class Database:
                 "BAD_STORE", f"Cannot open {path}: {error}. Check the disk, or use another data folder."
             ) from None
         self.reserve.take()
+        self._checkpointer = Checkpointer(self._connect())
         self._readers: list[sqlite3.Connection] = []
         self._reader_slots = anyio.CapacityLimiter(3)
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
@@ -96,6 +102,7 @@ class Database:
     def close(self) -> None:
         self._jobs.put(None)
         self._thread.join()
+        self._checkpointer.close()
         for db in (*self._readers, self._writer):
             db.close()
 
@@ -110,7 +117,9 @@ class Database:
             jobs = [job for job in waiting if job]
             groups = [[job for job in jobs if not job.alone], *([job] for job in jobs if job.alone)]
             for group in filter(None, groups):
-                self._loop.call_soon_threadsafe(_deliver, group, self._commit(group))
+                with self._checkpointer.lock if group[0].alone else nullcontext():
+                    self._loop.call_soon_threadsafe(_deliver, group, self._commit(group))
+            self._checkpointer.wake()
             if None in waiting:
                 return
 

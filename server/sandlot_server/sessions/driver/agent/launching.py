@@ -10,6 +10,7 @@ from sandlot_server.agents.contract import Adapter, Feature, Launch, Setup
 from sandlot_server.errors import NotFound
 from sandlot_server.repository.loading import Loaded, load
 from sandlot_server.sandboxes.contract import Command, Home, Sandbox
+from sandlot_server.scoping import folder_name
 from sandlot_server.sessions.driver.agent.login import Login
 from sandlot_server.sessions.driver.agent.model_calls import ModelCalls, relayed
 from sandlot_server.sessions.driver.agent.model_keys import without_keys
@@ -56,7 +57,7 @@ async def prepare(
         live.announce(pb.Notice(kind=pb.Notice.WARNING, message=warning))
     if Feature.SYSTEM_PROMPT in adapter.native:
         session.system_prompt = "\n\n".join(filter(None, [session.system_prompt, loaded.instructions]))
-    home = await sandbox.home(session.id)
+    home = await sandbox.home(folder_name(session))
     await snapshots.restore_if_missing(home.files)
     await _write_skills(adapter, session, home)
 
@@ -80,13 +81,13 @@ async def prepare(
             (),
             access.variables({**env, **more}),
             session.cwd,
-            session.id,
+            folder_name(session),
             () if adapter.outside else program.mounts,
         )
 
     async with (
         services.workspaces.access(
-            session.sandbox_id, live.announce, session.id, has_login=has_login
+            session.sandbox_id, live.announce, folder_name(session), has_login=has_login
         ) as access,
         relayed(live, endpoint, place, calls) as endpoint,
         offer_tools(

@@ -10,6 +10,8 @@ from sandlot_server.sessions.machine.turn import refusals
 
 
 def closing(t: Transition, turn: Turn) -> None:
+    if not turn.resource.HasField("finish_time"):
+        turn.resource.finish_time.FromNanoseconds(t.now.wall_ns)
     assert turn.outcome
     if turn.delegate_calls:  # its children end first, and count
         if t.state.unloading and not (t.state.agent or turn.has_linked_child):  # the next server ends them
@@ -61,4 +63,5 @@ def saved(t: Transition, turn: Turn, saved: inputs.Saved) -> None:
         resource.check_result.CopyFrom(turn.check_result)
     budget.end_turn(t, turn, saved.still_working)
     t.end_turn(resource, turn.outcome)
+    t.state.session.last_stop_reason = resource.stop_reason
     t.state.turn = None

@@ -41,6 +41,8 @@ def gathered(t: Transition, turn: Turn, parts: inputs.Gathered) -> None:
     state.note.conversation.begun = state.note.ahead_of_snapshot = True
     t.save_note()
     process.prompted_in = process.checked_in = turn.id
+    if not turn.resource.HasField("prompt_time"):
+        turn.resource.prompt_time.FromNanoseconds(t.now.wall_ns)
     process.heard, state.calls = t.now.monotonic, ModelCalls(open=state.calls.open)
     turn.prompted, turn.interrupted, turn.has_news, turn.memory_saved = True, False, False, False
     turn.park_time = t.now.monotonic + t.limits.park_seconds

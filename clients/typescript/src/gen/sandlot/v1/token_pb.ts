@@ -13,7 +13,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file sandlot/v1/token.proto.
  */
 export const file_sandlot_v1_token: GenFile = /*@__PURE__*/
-  fileDesc("ChZzYW5kbG90L3YxL3Rva2VuLnByb3RvEgpzYW5kbG90LnYxIrcBCgVUb2tlbhIMCgRuYW1lGAEgASgJEhEKCXJlYWRfb25seRgCIAEoCBISCgpzZXNzaW9uX2lkGAMgASgJEiwKA3R0bBgEIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbkIE4kEBBBI1CgtleHBpcmVfdGltZRgFIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMSFAoGc2VjcmV0GAYgASgJQgTiQQEDIjwKEkNyZWF0ZVRva2VuUmVxdWVzdBImCgV0b2tlbhgBIAEoCzIRLnNhbmRsb3QudjEuVG9rZW5CBOJBAQJCTwoOZGV2LnNhbmRsb3QudjFCClRva2VuUHJvdG9QAVoic2FuZGxvdC5kZXYvZ28vc2FuZGxvdHYxO3NhbmRsb3R2MaoCClNhbmRsb3QuVjFiBnByb3RvMw", [file_google_api_field_behavior, file_google_protobuf_duration, file_google_protobuf_timestamp]);
+  fileDesc("ChZzYW5kbG90L3YxL3Rva2VuLnByb3RvEgpzYW5kbG90LnYxIsYBCgVUb2tlbhIMCgRuYW1lGAEgASgJEhEKCXJlYWRfb25seRgCIAEoCBISCgpzZXNzaW9uX2lkGAMgASgJEiwKA3R0bBgEIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbkIE4kEBBBI1CgtleHBpcmVfdGltZRgFIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMSFAoGc2VjcmV0GAYgASgJQgTiQQEDEg0KBWFkbWluGAcgASgIIjwKEkNyZWF0ZVRva2VuUmVxdWVzdBImCgV0b2tlbhgBIAEoCzIRLnNhbmRsb3QudjEuVG9rZW5CBOJBAQJCTwoOZGV2LnNhbmRsb3QudjFCClRva2VuUHJvdG9QAVoic2FuZGxvdC5kZXYvZ28vc2FuZGxvdHYxO3NhbmRsb3R2MaoCClNhbmRsb3QuVjFiBnByb3RvMw", [file_google_api_field_behavior, file_google_protobuf_duration, file_google_protobuf_timestamp]);
 
 /**
  * A bearer token with fewer rights than its maker, to hand to a browser or another service.
@@ -64,6 +64,13 @@ export type Token = Message<"sandlot.v1.Token"> & {
    * @generated from field: string secret = 6;
    */
   secret: string;
+
+  /**
+   * It may also manage the project's environments and keys, if its maker may. A key that it makes outlives it.
+   *
+   * @generated from field: bool admin = 7;
+   */
+  admin: boolean;
 };
 
 /**

@@ -21,7 +21,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file sandlot/v1/turn.proto.
  */
 export const file_sandlot_v1_turn: GenFile = /*@__PURE__*/
-  fileDesc("ChVzYW5kbG90L3YxL3R1cm4ucHJvdG8SCnNhbmRsb3QudjEivwkKBFR1cm4SCgoCaWQYASABKAkSFAoGcHJvbXB0GAIgASgJQgTiQQECEisKC2F0dGFjaG1lbnRzGAMgAygLMhYuc2FuZGxvdC52MS5BdHRhY2htZW50EhQKDGZhaWxfaWZfYnVzeRgEIAEoCBIaChJvdXRwdXRfc2NoZW1hX2pzb24YBSABKAkSHwoSbWF4X291dHB1dF9yZXRyaWVzGAYgASgFSACIAQESIgoGYnVkZ2V0GAcgASgLMhIuc2FuZGxvdC52MS5CdWRnZXQSMgoJdmFyaWFibGVzGAwgAygLMh8uc2FuZGxvdC52MS5UdXJuLlZhcmlhYmxlc0VudHJ5EiAKBWNoZWNrGA0gASgLMhEuc2FuZGxvdC52MS5DaGVjaxIdChVhbGxvd19lbXB0eV93b3Jrc3BhY2UYECABKAgSDwoHY29tcGFjdBgTIAEoCBIYCgpzZXNzaW9uX2lkGBQgASgJQgTiQQEDEisKBXN0YXRlGBUgASgOMhYuc2FuZGxvdC52MS5UdXJuLlN0YXRlQgTiQQEDEjYKC3N0b3BfcmVhc29uGBYgASgOMhsuc2FuZGxvdC52MS5UdXJuLlN0b3BSZWFzb25CBOJBAQMSKgoFZXJyb3IYFyABKAsyFS5zYW5kbG90LnYxLlR1cm5FcnJvckIE4kEBAxIZCgtvdXRwdXRfdGV4dBgYIAEoCUIE4kEBAxIZCgtvdXRwdXRfanNvbhgZIAEoCUIE4kEBAxImCgV1c2FnZRgaIAEoCzIRLnNhbmRsb3QudjEuVXNhZ2VCBOJBAQMSNQoLY3JlYXRlX3RpbWUYGyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wQgTiQQEDEjQKCnN0YXJ0X3RpbWUYHCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wQgTiQQEDEjIKCGVuZF90aW1lGB0gASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcEIE4kEBAxIzCgxjaGVja19yZXN1bHQYMiABKAsyFy5zYW5kbG90LnYxLkNoZWNrUmVzdWx0QgTiQQEDEi8KCXRydW5jYXRlZBgeIAMoCzIWLnNhbmRsb3QudjEuVHJ1bmNhdGlvbkIE4kEBAxIyCgxmaWxlX2NoYW5nZXMYKCADKAsyFi5zYW5kbG90LnYxLkZpbGVDaGFuZ2VCBOJBAQMSGAoKY3JlYXRlZF9ieRhQIAEoCUIE4kEBAxowCg5WYXJpYWJsZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBIk8KBVN0YXRlEhUKEVNUQVRFX1VOU1BFQ0lGSUVEEAASCgoGUVVFVUVEEAESCwoHUlVOTklORxACEgsKB1dBSVRJTkcQAxIJCgVFTkRFRBAEInMKClN0b3BSZWFzb24SGwoXU1RPUF9SRUFTT05fVU5TUEVDSUZJRUQQABINCglDT01QTEVURUQQARINCglDQU5DRUxMRUQQAhIKCgZGQUlMRUQQAxIRCg1MSU1JVF9SRUFDSEVEEAQSCwoHUkVGVVNFRBAFQhUKE19tYXhfb3V0cHV0X3JldHJpZXMitQMKCVR1cm5FcnJvchIoCgRraW5kGAEgASgOMhouc2FuZGxvdC52MS5UdXJuRXJyb3IuS2luZBIPCgdtZXNzYWdlGAIgASgJEhEKCXJldHJ5YWJsZRgDIAEoCBIWCglleGl0X2NvZGUYBCABKAVIAIgBARITCgtzdGRlcnJfdGFpbBgFIAEoCRIuCgtyZXRyeV9hZnRlchgGIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiLuAQoES2luZBIUChBLSU5EX1VOU1BFQ0lGSUVEEAASCAoEQVVUSBABEg4KClJBVEVfTElNSVQQAhIUChBDT05URVhUX09WRVJGTE9XEAMSDAoIUFJPVklERVIQBBIQCgxBR0VOVF9FWElURUQQBRILCgdTVEFMTEVEEAYSEgoOU0VSVkVSX1JFU1RBUlQQBxIQCgxTVEFSVF9GQUlMRUQQCBIPCgtBR0VOVF9FUlJPUhAJEgsKB1NUT1JBR0UQChIJCgVMSU1JVBALEhIKDklOVkFMSURfT1VUUFVUEAwSEAoMQ0hFQ0tfRkFJTEVEEBRCDAoKX2V4aXRfY29kZSJTChFDcmVhdGVUdXJuUmVxdWVzdBIYCgpzZXNzaW9uX2lkGAEgASgJQgTiQQECEiQKBHR1cm4YAiABKAsyEC5zYW5kbG90LnYxLlR1cm5CBOJBAQIiaAoOUnVuVHVyblJlcXVlc3QSGAoKc2Vzc2lvbl9pZBgBIAEoCUIE4kEBAhIkCgR0dXJuGAIgASgLMhAuc2FuZGxvdC52MS5UdXJuQgTiQQECEhYKDmFmdGVyX3NlcXVlbmNlGAMgASgDIlMKFUNvbXBhY3RTZXNzaW9uUmVxdWVzdBIYCgpzZXNzaW9uX2lkGAEgASgJQgTiQQECEgoKAmlkGAIgASgJEhQKDGluc3RydWN0aW9ucxgDIAEoCSJBCg5HZXRUdXJuUmVxdWVzdBIYCgpzZXNzaW9uX2lkGAEgASgJQgTiQQECEhUKB3R1cm5faWQYAiABKAlCBOJBAQIiUwoQTGlzdFR1cm5zUmVxdWVzdBIYCgpzZXNzaW9uX2lkGAEgASgJQgTiQQECEhEKCXBhZ2Vfc2l6ZRgCIAEoBRISCgpwYWdlX3Rva2VuGAMgASgJIk0KEUxpc3RUdXJuc1Jlc3BvbnNlEh8KBXR1cm5zGAEgAygLMhAuc2FuZGxvdC52MS5UdXJuEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSJlChBTdGVlclR1cm5SZXF1ZXN0EhgKCnNlc3Npb25faWQYASABKAlCBOJBAQISFQoHdHVybl9pZBgCIAEoCUIE4kEBAhIUCgZwcm9tcHQYAyABKAlCBOJBAQISCgoCaWQYBCABKAkiRAoRQ2FuY2VsVHVyblJlcXVlc3QSGAoKc2Vzc2lvbl9pZBgBIAEoCUIE4kEBAhIVCgd0dXJuX2lkGAIgASgJQgTiQQECQk4KDmRldi5zYW5kbG90LnYxQglUdXJuUHJvdG9QAVoic2FuZGxvdC5kZXYvZ28vc2FuZGxvdHYxO3NhbmRsb3R2MaoCClNhbmRsb3QuVjFiBnByb3RvMw", [file_google_api_field_behavior, file_google_protobuf_duration, file_google_protobuf_timestamp, file_sandlot_v1_content, file_sandlot_v1_item, file_sandlot_v1_strategy, file_sandlot_v1_usage]);
+  fileDesc("ChVzYW5kbG90L3YxL3R1cm4ucHJvdG8SCnNhbmRsb3QudjEipgsKBFR1cm4SCgoCaWQYASABKAkSFAoGcHJvbXB0GAIgASgJQgTiQQECEisKC2F0dGFjaG1lbnRzGAMgAygLMhYuc2FuZGxvdC52MS5BdHRhY2htZW50EhQKDGZhaWxfaWZfYnVzeRgEIAEoCBIaChJvdXRwdXRfc2NoZW1hX2pzb24YBSABKAkSNAoNb3V0cHV0X2Zvcm1hdBgRIAEoDjIdLnNhbmRsb3QudjEuVHVybi5PdXRwdXRGb3JtYXQSHwoSbWF4X291dHB1dF9yZXRyaWVzGAYgASgFSACIAQESIgoGYnVkZ2V0GAcgASgLMhIuc2FuZGxvdC52MS5CdWRnZXQSMgoJdmFyaWFibGVzGAwgAygLMh8uc2FuZGxvdC52MS5UdXJuLlZhcmlhYmxlc0VudHJ5EiAKBWNoZWNrGA0gASgLMhEuc2FuZGxvdC52MS5DaGVjaxIdChVhbGxvd19lbXB0eV93b3Jrc3BhY2UYECABKAgSDwoHY29tcGFjdBgTIAEoCBIYCgpzZXNzaW9uX2lkGBQgASgJQgTiQQEDEisKBXN0YXRlGBUgASgOMhYuc2FuZGxvdC52MS5UdXJuLlN0YXRlQgTiQQEDEjYKC3N0b3BfcmVhc29uGBYgASgOMhsuc2FuZGxvdC52MS5UdXJuLlN0b3BSZWFzb25CBOJBAQMSKgoFZXJyb3IYFyABKAsyFS5zYW5kbG90LnYxLlR1cm5FcnJvckIE4kEBAxIZCgtvdXRwdXRfdGV4dBgYIAEoCUIE4kEBAxIZCgtvdXRwdXRfanNvbhgZIAEoCUIE4kEBAxImCgV1c2FnZRgaIAEoCzIRLnNhbmRsb3QudjEuVXNhZ2VCBOJBAQMSNQoLY3JlYXRlX3RpbWUYGyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wQgTiQQEDEjQKCnN0YXJ0X3RpbWUYHCABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wQgTiQQEDEjIKCGVuZF90aW1lGB0gASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcEIE4kEBAxI1Cgtwcm9tcHRfdGltZRhRIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXBCBOJBAQMSNQoLZmluaXNoX3RpbWUYUiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wQgTiQQEDEjMKDGNoZWNrX3Jlc3VsdBgyIAEoCzIXLnNhbmRsb3QudjEuQ2hlY2tSZXN1bHRCBOJBAQMSLwoJdHJ1bmNhdGVkGB4gAygLMhYuc2FuZGxvdC52MS5UcnVuY2F0aW9uQgTiQQEDEjIKDGZpbGVfY2hhbmdlcxgoIAMoCzIWLnNhbmRsb3QudjEuRmlsZUNoYW5nZUIE4kEBAxIYCgpjcmVhdGVkX2J5GFAgASgJQgTiQQEDGjAKDlZhcmlhYmxlc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiQQoMT3V0cHV0Rm9ybWF0Eh0KGU9VVFBVVF9GT1JNQVRfVU5TUEVDSUZJRUQQABIICgRKU09OEAESCAoEWUFNTBACIk8KBVN0YXRlEhUKEVNUQVRFX1VOU1BFQ0lGSUVEEAASCgoGUVVFVUVEEAESCwoHUlVOTklORxACEgsKB1dBSVRJTkcQAxIJCgVFTkRFRBAEInMKClN0b3BSZWFzb24SGwoXU1RPUF9SRUFTT05fVU5TUEVDSUZJRUQQABINCglDT01QTEVURUQQARINCglDQU5DRUxMRUQQAhIKCgZGQUlMRUQQAxIRCg1MSU1JVF9SRUFDSEVEEAQSCwoHUkVGVVNFRBAFQhUKE19tYXhfb3V0cHV0X3JldHJpZXMitQMKCVR1cm5FcnJvchIoCgRraW5kGAEgASgOMhouc2FuZGxvdC52MS5UdXJuRXJyb3IuS2luZBIPCgdtZXNzYWdlGAIgASgJEhEKCXJldHJ5YWJsZRgDIAEoCBIWCglleGl0X2NvZGUYBCABKAVIAIgBARITCgtzdGRlcnJfdGFpbBgFIAEoCRIuCgtyZXRyeV9hZnRlchgGIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbiLuAQoES2luZBIUChBLSU5EX1VOU1BFQ0lGSUVEEAASCAoEQVVUSBABEg4KClJBVEVfTElNSVQQAhIUChBDT05URVhUX09WRVJGTE9XEAMSDAoIUFJPVklERVIQBBIQCgxBR0VOVF9FWElURUQQBRILCgdTVEFMTEVEEAYSEgoOU0VSVkVSX1JFU1RBUlQQBxIQCgxTVEFSVF9GQUlMRUQQCBIPCgtBR0VOVF9FUlJPUhAJEgsKB1NUT1JBR0UQChIJCgVMSU1JVBALEhIKDklOVkFMSURfT1VUUFVUEAwSEAoMQ0hFQ0tfRkFJTEVEEBRCDAoKX2V4aXRfY29kZSJTChFDcmVhdGVUdXJuUmVxdWVzdBIYCgpzZXNzaW9uX2lkGAEgASgJQgTiQQECEiQKBHR1cm4YAiABKAsyEC5zYW5kbG90LnYxLlR1cm5CBOJBAQIiaAoOUnVuVHVyblJlcXVlc3QSGAoKc2Vzc2lvbl9pZBgBIAEoCUIE4kEBAhIkCgR0dXJuGAIgASgLMhAuc2FuZGxvdC52MS5UdXJuQgTiQQECEhYKDmFmdGVyX3NlcXVlbmNlGAMgASgDIlMKFUNvbXBhY3RTZXNzaW9uUmVxdWVzdBIYCgpzZXNzaW9uX2lkGAEgASgJQgTiQQECEgoKAmlkGAIgASgJEhQKDGluc3RydWN0aW9ucxgDIAEoCSJBCg5HZXRUdXJuUmVxdWVzdBIYCgpzZXNzaW9uX2lkGAEgASgJQgTiQQECEhUKB3R1cm5faWQYAiABKAlCBOJBAQIiUwoQTGlzdFR1cm5zUmVxdWVzdBIYCgpzZXNzaW9uX2lkGAEgASgJQgTiQQECEhEKCXBhZ2Vfc2l6ZRgCIAEoBRISCgpwYWdlX3Rva2VuGAMgASgJIk0KEUxpc3RUdXJuc1Jlc3BvbnNlEh8KBXR1cm5zGAEgAygLMhAuc2FuZGxvdC52MS5UdXJuEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSJlChBTdGVlclR1cm5SZXF1ZXN0EhgKCnNlc3Npb25faWQYASABKAlCBOJBAQISFQoHdHVybl9pZBgCIAEoCUIE4kEBAhIUCgZwcm9tcHQYAyABKAlCBOJBAQISCgoCaWQYBCABKAkiRAoRQ2FuY2VsVHVyblJlcXVlc3QSGAoKc2Vzc2lvbl9pZBgBIAEoCUIE4kEBAhIVCgd0dXJuX2lkGAIgASgJQgTiQQECQk4KDmRldi5zYW5kbG90LnYxQglUdXJuUHJvdG9QAVoic2FuZGxvdC5kZXYvZ28vc2FuZGxvdHYxO3NhbmRsb3R2MaoCClNhbmRsb3QuVjFiBnByb3RvMw", [file_google_api_field_behavior, file_google_protobuf_duration, file_google_protobuf_timestamp, file_sandlot_v1_content, file_sandlot_v1_item, file_sandlot_v1_strategy, file_sandlot_v1_usage]);
 
 /**
  * One prompt and all that the agent does about it. Every accepted turn ends exactly once, whether the
@@ -65,6 +65,13 @@ export type Turn = Message<"sandlot.v1.Turn"> & {
    * @generated from field: string output_schema_json = 5;
    */
   outputSchemaJson: string;
+
+  /**
+   * With `output_schema_json`: what the agent writes. The value is returned as JSON either way.
+   *
+   * @generated from field: sandlot.v1.Turn.OutputFormat output_format = 17;
+   */
+  outputFormat: Turn_OutputFormat;
 
   /**
    * How often the agent is asked to correct a value that fails the schema: 2 if unset, 10 at most.
@@ -180,6 +187,20 @@ export type Turn = Message<"sandlot.v1.Turn"> & {
   endTime?: Timestamp | undefined;
 
   /**
+   * When the agent was first given the prompt, once the turn has ended. Until then it was starting.
+   *
+   * @generated from field: google.protobuf.Timestamp prompt_time = 81;
+   */
+  promptTime?: Timestamp | undefined;
+
+  /**
+   * When the work was over, once the turn has ended. From then on its checkpoint and its memory were saved.
+   *
+   * @generated from field: google.protobuf.Timestamp finish_time = 82;
+   */
+  finishTime?: Timestamp | undefined;
+
+  /**
    * The last run of its `check`, once the turn has ended.
    *
    * @generated from field: sandlot.v1.CheckResult check_result = 50;
@@ -215,6 +236,40 @@ export type Turn = Message<"sandlot.v1.Turn"> & {
  */
 export const TurnSchema: GenMessage<Turn> = /*@__PURE__*/
   messageDesc(file_sandlot_v1_turn, 0);
+
+/**
+ * How the agent is asked to write a structured output.
+ *
+ * @generated from enum sandlot.v1.Turn.OutputFormat
+ */
+export enum Turn_OutputFormat {
+  /**
+   * The same as JSON.
+   *
+   * @generated from enum value: OUTPUT_FORMAT_UNSPECIFIED = 0;
+   */
+  OUTPUT_FORMAT_UNSPECIFIED = 0,
+
+  /**
+   * JSON.
+   *
+   * @generated from enum value: JSON = 1;
+   */
+  JSON = 1,
+
+  /**
+   * YAML 1.2, in which `no` and `2027-01-02` are text.
+   *
+   * @generated from enum value: YAML = 2;
+   */
+  YAML = 2,
+}
+
+/**
+ * Describes the enum sandlot.v1.Turn.OutputFormat.
+ */
+export const Turn_OutputFormatSchema: GenEnum<Turn_OutputFormat> = /*@__PURE__*/
+  enumDesc(file_sandlot_v1_turn, 0, 0);
 
 /**
  * Where a turn is in its life.
@@ -262,7 +317,7 @@ export enum Turn_State {
  * Describes the enum sandlot.v1.Turn.State.
  */
 export const Turn_StateSchema: GenEnum<Turn_State> = /*@__PURE__*/
-  enumDesc(file_sandlot_v1_turn, 0, 0);
+  enumDesc(file_sandlot_v1_turn, 0, 1);
 
 /**
  * Why a turn ended.
@@ -317,7 +372,7 @@ export enum Turn_StopReason {
  * Describes the enum sandlot.v1.Turn.StopReason.
  */
 export const Turn_StopReasonSchema: GenEnum<Turn_StopReason> = /*@__PURE__*/
-  enumDesc(file_sandlot_v1_turn, 0, 1);
+  enumDesc(file_sandlot_v1_turn, 0, 2);
 
 /**
  * Why a turn failed, or why an agent could not start or stopped.
