@@ -13,6 +13,7 @@ os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 from tests.support import hosted  # noqa: E402
 from tests.support.hosted import places  # noqa: E402
 from tests.support.postgres import run_postgres  # noqa: E402
+from tests.support.redis import run_redis  # noqa: E402
 from tests.support.server import Server, scripted_model  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -94,4 +95,10 @@ def model_url():
 def postgres():
     """For system tests. Each takes a `new_database()` of its own."""
     with run_postgres(fsync=False) as running:
+        yield running
+
+
+@pytest.fixture
+def redis(tmp_path_factory):
+    with run_redis(tmp_path_factory.mktemp("redis")) as running:
         yield running

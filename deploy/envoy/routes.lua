@@ -690,6 +690,7 @@ local messages = {
     {json = "maxOutputRetries", proto = "max_output_retries"},
     {json = "budget", proto = "budget", message = "Budget"},
     {json = "variables", proto = "variables", map = {}},
+    {json = "examples", proto = "examples", message = "Turn.Examples"},
     {json = "check", proto = "check", message = "Check"},
     {json = "allowEmptyWorkspace", proto = "allow_empty_workspace"},
     {json = "compact", proto = "compact"},
@@ -709,6 +710,13 @@ local messages = {
     {json = "truncated", proto = "truncated", repeated = true, message = "Truncation"},
     {json = "fileChanges", proto = "file_changes", repeated = true, message = "FileChange"},
     {json = "createdBy", proto = "created_by"},
+  },
+  ["Turn.Examples"] = {
+    {json = "pairs", proto = "pairs", repeated = true, message = "Turn.Examples.Pair"},
+  },
+  ["Turn.Examples.Pair"] = {
+    {json = "prompt", proto = "prompt"},
+    {json = "answer", proto = "answer"},
   },
   ["TurnError"] = {
     {json = "kind", proto = "kind", values = {"KIND_UNSPECIFIED", "AUTH", "RATE_LIMIT", "CONTEXT_OVERFLOW", "PROVIDER", "AGENT_EXITED", "STALLED", "SERVER_RESTART", "START_FAILED", "AGENT_ERROR", "STORAGE", "LIMIT", "INVALID_OUTPUT", "CHECK_FAILED"}},

@@ -68,7 +68,17 @@ def test_an_error_inside_a_result_is_not_the_streams_error(front):
     event = pb.Event(turn_ended=pb.Turn(error=pb.TurnError(message='"error":{"code":1,"details":[]}}')))
     sent = [pb.EventBatch(events=[event]), pb.EventBatch(cursor=0, events=[event])]
     front.upstream.replies = sent
-    assert list(front.stub.WatchEvents(pb.WatchEventsRequest(session_id="s"))) == sent
+    assert list(front.stub.RunTurn(pb.RunTurnRequest(session_id="s"))) == sent
+
+
+def test_the_servers_json_for_an_event_is_the_transcoders(server):
+    session = server.session(include_raw=True, labels={"a": "<\u2028é"})
+    session.ask("TODO\nWRITE a.txt x\nRUN exit 3\nUSAGE 3 4 0 0.25\nFLOOD 300", attachments=[{"data": b"x"}])
+    turn = session.call("ListTurns").turns[0].id
+    url = f"/v1/sessions/{session.id}/events"
+    listed = server.http_stub.client.get(url, params={"turnId": turn, "pageSize": 1000}).json()["events"]
+    watched = map(json.loads, lines(server.http_stub.client.get(f"{url}:watch", params={"turnId": turn})))
+    assert [event for line in watched for event in line["result"]["events"]] == listed
 
 
 def test_a_stream_that_fails_before_it_starts_has_an_http_status(front):

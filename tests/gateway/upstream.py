@@ -12,9 +12,13 @@ from anyio.from_thread import start_blocking_portal
 from google.protobuf import message_factory
 from grpc_health.v1 import health_pb2
 
+from sandlot import v1 as pb
 from sandlot_server.config import Config
 from sandlot_server.config.address import Address
 from sandlot_server.gateway.supervisor import run_gateway
+from sandlot_server.rpc import lines
+from sandlot_server.sessions.reading.watching import Served
+from sandlot_server.store.contract import StoredEvent
 from tests.support.http import HttpStub, methods
 
 
@@ -47,10 +51,20 @@ class Upstream(grpc.GenericRpcHandler):
                     await asyncio.Future()
                 if isinstance(reply, grpc.StatusCode):
                     await context.abort(reply, "It failed.")
-                await context.write(reply)
+                kind = lines.wanted(self.calls[-1].metadata)
+                await context.write(_as_lines(reply, kind) if kind else reply)
             return None
 
         return grpc.stream_stream_rpc_method_handler(handle, response_serializer=_serialize)
+
+
+def _as_lines(reply, kind):
+    """As the server sends WatchEvents to the front."""
+    batch = pb.EventBatch.FromString(_serialize(reply))
+    if batch.HasField("error"):
+        return lines.of_failure(batch.error, kind)
+    events = [StoredEvent(event.sequence, "", 0, event.SerializeToString()) for event in batch.events]
+    return lines.of_batch(Served(batch.cursor, events), kind)
 
 
 def _serialize(reply):

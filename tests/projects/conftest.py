@@ -6,6 +6,7 @@ import pytest
 
 from sandlot import v1 as pb
 from tests.support.cluster import Cluster
+from tests.support.redis import run_redis
 from tests.support.server import FORKABLE_AGENT, Server
 
 CONFIG = f"""
@@ -65,6 +66,15 @@ def _replicas(postgres):
         yield cluster.start(2, CONFIG, http=True, lease_seconds=30)
 
 
+@pytest.fixture(scope="session")
+def _redis(tmp_path_factory):
+    with (
+        run_redis(tmp_path_factory.mktemp("redis")) as redis,
+        closing(Server(CONFIG, env={"SANDLOT_STORE": redis.url}, http=True)) as server,
+    ):
+        yield server.start()
+
+
 def _cleared(server):
     server.check_and_clear()
     for project in server.stub.ListProjects(pb.ListProjectsRequest()).projects[1:]:
@@ -77,10 +87,12 @@ def server(_server):
     _cleared(_server)
 
 
-@pytest.fixture(params=["sqlite", pytest.param("replicas", marks=pytest.mark.system)])
+@pytest.fixture(
+    params=["sqlite", *(pytest.param(it, marks=pytest.mark.system) for it in ("replicas", "redis"))]
+)
 def pair(request):
     """Two replicas, or one server twice."""
-    is_one = request.param == "sqlite"
-    servers = [request.getfixturevalue("_server")] * 2 if is_one else request.getfixturevalue("_replicas")
+    found = request.getfixturevalue("_server" if request.param == "sqlite" else f"_{request.param}")
+    servers = found if request.param == "replicas" else [found] * 2
     yield servers
     _cleared(servers[0])

@@ -8,7 +8,7 @@ import pytest
 
 from sandlot import v1 as pb
 from sandlot_server.errors import InvalidArgument
-from sandlot_server.store.postgres.url import check_url
+from sandlot_server.store.url import check_url
 from tests.support.box import Box
 from tests.support.cluster import SECRETS_KEY, replica
 from tests.support.postgres import PASSWORD

@@ -86,3 +86,49 @@ def test_an_unusable_schema_is_refused_at_once(server, schema):
 def test_too_many_retries_are_refused(server):
     with refused("INVALID_ARGUMENT", "BAD_SETTING", saying="0 to 10"):
         server.session().start("SAY 1", output_schema_json=SCHEMA, max_output_retries=11)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        (
+            "country: no\nlit: on\nday: 2027-01-02\nat: 12:30\nn: 1_000",
+            {"country": "no", "lit": "on", "day": "2027-01-02", "at": "12:30", "n": "1_000"},
+        ),
+        ("[010, 0o10, 0x10, 1e3, TRUE, ~, '7', !!str 7]", [10, 8, 16, 1000.0, True, None, "7", "7"]),
+        ("Here it is:\r\n```YAML\r\n1: &a [x]\r\n2: *a\r\n```\r\nDone.", {"1": ["x"], "2": ["x"]}),
+        ("code: |\n  ```\n  ls\n  ```\n", {"code": "```\nls\n```\n"}),
+        ("%YAML 1.1\n---\n[no]", ["no"]),
+    ],
+)
+def test_yaml_is_read_by_the_core_schema_of_1_2(text, value):
+    found, mistake = schema_worker.extract_yaml(text, "{}")
+    assert (json.loads(found or "0"), mistake) == (value, "")
+
+
+LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+
+
+@pytest.mark.parametrize(
+    ("text", "mistake"),
+    [
+        (LAUGHS, "aliases"),
+        ("&a [*a]", "itself"),
+        ("a: 1\na: 2", "twice"),
+        ("a: .inf", "no number"),
+        ("!!python/name:os.system ''", "tag"),
+        ("a: [", "not usable"),
+        ("a\n---\nb", "single document"),
+    ],
+    ids=range(7),
+)
+def test_yaml_that_json_cannot_hold_is_a_mistake(text, mistake):
+    assert mistake in schema_worker.extract_yaml(text, "{}")[1]
+
+
+def test_a_real_agent_is_asked_for_yaml_and_corrected(server):
+    schema = json.dumps({"properties": {"country": {"type": "string"}}})
+    prompt = "SAY country: 47\nNEXT\nSAY country: no"
+    result = server.session("builtin").run(prompt, output_schema_json=schema, output_format="YAML")
+    assert json.loads(result.turn.output_json) == {"country": "no"}
+    assert "corrected YAML value" in result.items("user_message")[-1].user_message.text

@@ -55,7 +55,7 @@ def test_a_warm_session_is_like_any_other(start_server):
     assert "echo one" in session.ask("RECALL") and "echo one" in session.fork().ask("RECALL")
 
 
-@pytest.mark.parametrize("own", [{"secrets": {"KEY": "a-callers-secret"}}, {"system_prompt": "Other."}])
+@pytest.mark.parametrize("own", [{"secrets": {"KEY": "a-callers-secret"}}, {"env": {"A": "b"}}])
 def test_settings_that_the_agent_would_see_start_cold(start_server, own):
     server = start_server(PROFILE + FORKABLE_AGENT)
     warm_session(server).call("DeleteSession")
@@ -99,14 +99,17 @@ def test_a_new_commit_is_never_missed_and_projects_have_their_own(start_server, 
         second.ask("SAY hi")
         assert second.get().base_commit == warm_session(server).get().base_commit == origin.at("main")
 
-        team = server.as_key("search")
+        team = server.as_key("search", "ADMIN")
+        team.stub.CreateEnvironment(
+            pb.CreateEnvironmentRequest(environment={"id": "shop", "git_url": origin.url})
+        )
         assert warm_session(team).ask("SAY ours") == "ours"
 
 
 def test_a_real_agent_answers_from_the_pool(start_server):
     install("claude")
     server = start_server('[profiles.ready]\nagent = "claude"\nendpoint = "scripted"\nwarm = 1\n')
-    session = warm_session(server, endpoint="scripted")
+    session = warm_session(server)
     session.ask("RUN touch made\nSAY first")
     session.call("SuspendSession")
     assert "SAY first" in session.ask("RECALL")

@@ -223,7 +223,7 @@ class Server:
 
     def session(self, agent=FAKE, *, via="grpc", **fields):
         """A new session. A real agent is installed if need be, and talks to the scripted model."""
-        described = self.stub.GetAgent(pb.GetAgentRequest(agent_id=agent))
+        described = self.stub.GetAgent(pb.GetAgentRequest(agent_id=agent or FAKE))  # none: its profile's
         if described.apis:
             fields.setdefault("endpoint", "scripted")
         if agent not in (FAKE, "amp") and not described.installed and described.version:

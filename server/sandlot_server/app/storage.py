@@ -11,6 +11,7 @@ from sandlot_server.config import Config
 from sandlot_server.config.loader import typed_path
 from sandlot_server.errors import FailedPrecondition, InvalidArgument, SandlotError
 from sandlot_server.sandboxes.contract import OwnFiles
+from sandlot_server.store import url as store_url
 from sandlot_server.store.contract import Store
 from sandlot_server.store.sqlite import open_memory, open_sqlite
 from sandlot_server.workspaces.manager import Workspaces
@@ -25,6 +26,10 @@ def is_shared(url: str | None) -> bool:
     return (url or "").strip().lower().startswith(("postgresql://", "postgres://"))
 
 
+def _is_redis(url: str | None) -> bool:
+    return (url or "").strip().lower().startswith(("redis://", "rediss://"))
+
+
 def is_in_memory(url: str | None) -> bool:
     return (url or "").strip().lower() == "memory"
 
@@ -35,11 +40,9 @@ def sqlite_file(url: str | None) -> Path | None:
 
 
 def passwords(url: str | None, environ: Mapping[str, str]) -> list[str]:
-    if not (url and is_shared(url)):
+    if not (url and (is_shared(url) or _is_redis(url))):
         return []
-    from sandlot_server.store.postgres import url as postgres_url
-
-    return [*postgres_url.passwords(url.strip()), environ.get("PGPASSWORD", "")]
+    return [*store_url.passwords(url.strip()), environ.get("PGPASSWORD", "")]
 
 
 async def open_storage(
@@ -77,13 +80,20 @@ async def open_storage(
                 "BAD_FLAG", "--store memory cannot keep store.survive_power_loss. Drop one."
             )
         store = await stack.enter_async_context(open_memory())
+    elif _is_redis(url):
+        try:
+            from sandlot_server.store.redis.store import open_redis
+        except ImportError:
+            cause = "A Redis store needs an extra. Run: pip install 'sandlot[redis]'"
+            raise FailedPrecondition("MISSING_EXTRA", cause) from None
+        store = await stack.enter_async_context(open_redis(f"{url.partition(':')[0].lower()}:{rest}"))
     elif file := sqlite_file(url):
         opening = open_sqlite(file, survive_power_loss=config.store.survive_power_loss)
         store = await stack.enter_async_context(opening)
     else:  # it is not quoted, since it may hold a password
         raise InvalidArgument(
             "BAD_FLAG",
-            "--store is of an unknown kind. Write sqlite:PATH, memory or postgresql://HOST/DATABASE.",
+            "--store is of an unknown kind. Write sqlite:PATH, memory, redis://HOST or postgresql://HOST/DATABASE.",
         )
     workspaces = Workspaces(config.sandboxes, folder, store, environ, idle_seconds, own_files)
     await stack.enter_async_context(workspaces)

@@ -3,7 +3,7 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import anyio
 import click
@@ -33,6 +33,9 @@ def run(
     output_schema: Annotated[
         str | None, Option(metavar="FILE|JSON", help="Print a value that meets this JSON Schema.")
     ] = None,
+    output_format: Annotated[
+        Literal["json", "yaml"] | None, Option(help="What the agent writes that value in.")
+    ] = None,
     push: Annotated[
         str,
         Option(
@@ -54,6 +57,7 @@ def run(
         path.open("rb").close()  # fails before there is a session to leave behind
     text = _prompt(prompt)
     fields = {"attachments": attach or (), "output_schema": _schema(output_schema), **turn.fields()}
+    fields["output_format"] = output_format and output_format.upper()
 
     async def work() -> int:
         async with opening.open(Path.cwd()) as opened:

@@ -37,7 +37,9 @@ def serve(
     store: Annotated[
         str,
         _flag(
-            "store", "URL", "sqlite:PATH, memory or postgresql://...; by default a file in the data folder."
+            "store",
+            "URL",
+            "sqlite:PATH, memory, redis://... or postgresql://... [default: a file in the data folder]",
         ),
     ] = "",
     advertise: Annotated[

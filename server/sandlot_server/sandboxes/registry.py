@@ -16,7 +16,7 @@ BUILT_IN = {
     "agentos": "sandlot_server.sandboxes.agentos:AgentOsProvider",
     **{
         name: f"sandlot_server.sandboxes.vendors:{name.upper()}"
-        for name in ("e2b", "daytona", "boxd", "vercel", "kubernetes")
+        for name in ("e2b", "daytona", "boxd", "vercel", "freestyle", "kubernetes")
     },
 }
 _DEFAULTS = ("landlock", "bubblewrap")  # if the operator names none, the first of these that works

@@ -1,6 +1,6 @@
 """The program that applies JSON Schemas. A small schema can take for ever, and only a process can be stopped.
 
-It reads a method's name and its arguments as JSON, and prints the result. It imports nothing of the server.
+It reads a method's name and its arguments as JSON, and prints the result. It imports little, to start fast.
 """
 
 import re
@@ -29,7 +29,8 @@ def mistake(value_json: str, schema_json: str) -> str:
 def extract(text: str, schema_json: str) -> tuple[str, str]:
     """The JSON value in a message, which models like to wrap in prose or a code fence; or what is wrong."""
     validator, first = _validator(schema_json), ""
-    for candidate in _candidates(text):
+    bracketed = (text[text.find(left) : text.rfind(right) + 1] for left, right in ("{}", "[]"))
+    for candidate in (text, *_fenced(text), *bracketed):
         with suppress(msgspec.DecodeError, RecursionError):
             if not (found := _mistake(msgspec.json.decode(candidate), validator)):
                 return candidate.strip(), ""
@@ -37,13 +38,32 @@ def extract(text: str, schema_json: str) -> tuple[str, str]:
     return "", first or "it holds no JSON value"
 
 
-def _candidates(text: str) -> Iterator[str]:
-    yield text
+def extract_yaml(text: str, schema_json: str) -> tuple[str, str]:
+    """The same for YAML, as JSON. Nearly any prose is YAML, so a fenced block counts before the whole."""
+    from sandlot_server.settings import core_yaml
+
+    validator, first = _validator(schema_json), ""
+    # A fence at the start of a line is no part of a value, as one in a block of text would be.
+    blocks = re.findall(
+        r"^```(?:ya?ml|json)?[ \t\r]*\n(.*?)^```", text, re.DOTALL | re.MULTILINE | re.IGNORECASE
+    )
+    for candidate in blocks[::-1] or [text]:
+        try:
+            value = core_yaml.read(candidate)
+            if not (found := _mistake(value, validator)):
+                return msgspec.json.encode(value).decode(), ""
+        except ValueError as error:
+            found = f"it is not usable YAML: {str(error)[:400]}"
+        first = first or found
+    return "", first
+
+
+def _fenced(text: str) -> Iterator[str]:
+    """The last first."""
     for block in reversed(text.split("```")[1:-1]):
         language, _, code = block.partition("\n")
         if language.strip().lower() in ("", "json"):
             yield code
-    yield from (text[text.find(left) : text.rfind(right) + 1] for left, right in ("{}", "[]"))
 
 
 def _fault(schema_json: str) -> str:

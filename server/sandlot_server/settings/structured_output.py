@@ -57,9 +57,12 @@ async def check_schemas(by_field: Mapping[str, str]) -> None:
     _usable.update(map(_digest, new.values()))
 
 
-async def extract(text: str, schema_json: str) -> str:
-    """The JSON value in a message that meets the schema."""
-    value, mistake = await _ask("extract", text, schema_json) or ("", _TOO_COSTLY)
+async def extract(text: str, schema_json: str, *, as_yaml: bool = False) -> str:
+    """The value in a message that meets the schema, as JSON."""
+    value, mistake = await _ask("extract_yaml" if as_yaml else "extract", text, schema_json) or (
+        "",
+        _TOO_COSTLY,
+    )
     if mistake:
         raise Mismatch(mistake)
     return str(value)

@@ -32,6 +32,7 @@ from sandlot_server.settings.tools import check_against_api, schemas_of, validat
 from sandlot_server.workspaces.manager import Workspaces
 
 MAX_SESSION_BYTES = 512 << 10
+_MAX_EXAMPLES_BYTES = 256 << 10
 MAX_SECRETS_BYTES = 256 << 10
 MAX_PROMPT_BYTES = 4 << 20  # about a million tokens
 _MAX_ENTRIES = {"mcp_servers": 100, "skills": 500}
@@ -169,6 +170,10 @@ def validate_turn(adapter: Adapter, turn: pb.Turn) -> None:
         )
     if turn.HasField("check"):
         validate_check(turn.check)
+    if turn.output_format == pb.Turn.YAML and not turn.output_schema_json:
+        raise InvalidArgument("BAD_SETTING", "output_format needs output_schema_json. `{}` takes any value.")
+    if turn.examples.ByteSize() > _MAX_EXAMPLES_BYTES:
+        raise InvalidArgument("BAD_SETTING", "examples may have 256 KiB. Give fewer, or shorter ones.")
     if turn.output_schema_json:
         structured_output.check_size(turn.output_schema_json, "output_schema_json")
         if not turn.HasField("max_output_retries"):

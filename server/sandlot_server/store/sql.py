@@ -1,26 +1,17 @@
-"""What the stores have in common: the queries that every SQL dialect takes, and the newest events."""
+"""The queries that SQLite and PostgreSQL both take."""
 
-import asyncio
 import itertools
-import math
 import time
-from abc import ABC, abstractmethod
-from collections import defaultdict
+from abc import abstractmethod
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
-import anyio
-
 from sandlot import v1 as pb
-from sandlot_server.concurrency import Wakeup
-from sandlot_server.errors import AlreadyExists, FailedPrecondition, NotFound
-from sandlot_server.scoping import project_of
+from sandlot_server.store.base import PAGE_BYTES, BaseStore
 from sandlot_server.store.contract import (
     DRAFT_PREFIX,
     WAKE_NOTE,
     Amounts,
-    Batch,
     FeedEntry,
     Kind,
     Resource,
@@ -33,11 +24,8 @@ from sandlot_server.store.index import (
     DAY_NS,
     FEED_PAYLOADS,
     PAYLOAD_NUMBERS,
-    Changes,
     current_session,
-    index_events,
 )
-from sandlot_server.store.tails import Tails
 
 IS_DRAFT = f"s.id LIKE '{DRAFT_PREFIX}%'"
 # Its one value is the present time, as in a wake note.
@@ -52,29 +40,10 @@ UNFINISHED_SESSIONS = f"""
 """
 
 _FEED_NUMBERS = tuple(sorted(PAYLOAD_NUMBERS[name] for name in FEED_PAYLOADS))
-_PAGE_BYTES = 2 << 20
 _PAST_ALL = 1 << 62
 
 
-def session_exists(session_id: str) -> AlreadyExists:
-    return AlreadyExists("SESSION_EXISTS", f"There is already a session {session_id!r}. Use another id.")
-
-
-def out_of_sequence(session_id: str) -> FailedPrecondition:
-    return FailedPrecondition("OUT_OF_SEQUENCE", f"Session {session_id!r} has another writer.")
-
-
-class SqlStore(ABC):
-    feed_poll_seconds = math.inf  # for what other servers commit
-
-    def __init__(self) -> None:
-        self._fed: defaultdict[str, Wakeup] = defaultdict(Wakeup)  # by project
-        self._tails = Tails()
-        self._appending: dict[str, asyncio.Future[None]] = {}
-
-    @abstractmethod
-    def _commit(self, session_id: str, batch: Batch, changes: Changes) -> asyncio.Future[None]: ...
-
+class SqlStore(BaseStore):
     @abstractmethod
     async def _change(self, sql: str, *values: object) -> object: ...
 
@@ -90,43 +59,15 @@ class SqlStore(ABC):
     @abstractmethod
     async def feed_head(self) -> int: ...
 
-    async def append(self, session_id: str, batch: Batch) -> None:
-        changes = index_events(session_id, batch.events)
-        committed = self._appending[session_id] = self._commit(session_id, batch, changes)
-
-        def announce(done: asyncio.Future[None]) -> None:
-            if self._appending.get(session_id) is done:
-                del self._appending[session_id]
-            if done.cancelled() or done.exception():
-                self._tails.drop(session_id)  # it may have been committed all the same
-            elif changes.events and not session_id.startswith(DRAFT_PREFIX):
-                self._tails.extend(session_id, changes.events)
-            if changes.feeds:
-                self._fed[project_of(session_id)].notify()
-
-        # Watchers must hear of the commit even if the caller is cancelled.
-        committed.add_done_callback(announce)
-        await asyncio.shield(committed)
-
-    async def read(self, session_id: str, after: int, limit: int, max_bytes: int) -> Sequence[StoredEvent]:
-        recent = self._tails.read(session_id, after, limit, max_bytes)
-        if recent == [] and (appending := self._appending.get(session_id)):
-            # Another query may already have shown its commit, which this one must then not deny.
-            await asyncio.wait([appending])
-            recent = self._tails.read(session_id, after, limit, max_bytes)
-        if recent is not None:
-            return recent
+    async def _read(self, session_id: str, after: int, limit: int, max_bytes: int) -> Sequence[StoredEvent]:
         sql = """SELECT sequence, turn_id, payload, data FROM events
                  WHERE session = ? AND sequence > ? ORDER BY sequence LIMIT ?"""
         rows = await self._rows(sql, after, limit, session_id=session_id, max_bytes=max_bytes)
         return list(map(StoredEvent._make, rows))
 
-    async def wait(self, session_id: str, after: int) -> None:
-        with self._tails.listen(session_id, after) as changed, suppress(NotFound):
-            sql = "SELECT last_sequence FROM sessions WHERE position = ?"
-            head = self._tails.head(session_id) or (await self._rows(sql, session_id=session_id))[0][0]
-            if head <= after:
-                await changed.wait()
+    async def _head(self, session_id: str) -> int:
+        sql = "SELECT last_sequence FROM sessions WHERE position = ?"
+        return int((await self._rows(sql, session_id=session_id))[0][0])
 
     async def get_session(self, session_id: str) -> pb.Session:
         for stored in await self._sessions("s.id = ?", session_id):
@@ -145,7 +86,7 @@ class SqlStore(ABC):
                   LEFT JOIN events queued ON queued.session = i.session AND queued.sequence = t.first_sequence
                   WHERE i.project = ? AND (i.time_ns, i.session, i.sequence) > (?, ?, ?) AND s.project <> ''
                   ORDER BY i.time_ns, i.session, i.sequence LIMIT ?"""
-        rows = await self._rows(sql, project, *after, limit, max_bytes=_PAGE_BYTES)
+        rows = await self._rows(sql, project, *after, limit, max_bytes=PAGE_BYTES)
         sessions: dict[int, pb.Session] = {}
         while missing := {row[1] for row in rows} - sessions.keys():
             found = await self._sessions(f"s.position IN ({', '.join(map(str, missing))})")
@@ -168,25 +109,17 @@ class SqlStore(ABC):
                       AND e.sequence BETWEEN f.first_sequence AND f.last_sequence
                   ORDER BY f.position, e.sequence"""
         values = b"", project, after, await self.feed_head()
-        rows = await self._rows(sql, *values, limit, max_bytes=_PAGE_BYTES)
-        if sum(len(row[2]) for row in rows) >= _PAGE_BYTES:  # the last commit may be cut short
+        rows = await self._rows(sql, *values, limit, max_bytes=PAGE_BYTES)
+        if sum(len(row[2]) for row in rows) >= PAGE_BYTES:  # the last commit may be cut short
             rows = [row for row in rows if row[0] != rows[-1][0]] or await self._rows(sql, *values, 1)
         return [
             FeedEntry(position, deleted_id, [row[2] for row in group if row[2]])
             for (position, deleted_id), group in itertools.groupby(rows, lambda row: (row[0], row[1]))
         ]
 
-    async def wait_for_feed(self, project: str, after: int) -> None:
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._cancel_if_fed, project, after, tasks.cancel_scope)
-            await self._fed[project].wait(anyio.current_time() + self.feed_poll_seconds)
-            tasks.cancel_scope.cancel()
-
-    async def _cancel_if_fed(self, project: str, after: int, waiting: anyio.CancelScope) -> None:
-        """For a commit that came just before the wait."""
+    async def _has_fed(self, project: str, after: int) -> bool:
         sql = "SELECT 1 FROM feed WHERE project = ? AND position > ? AND position <= ? LIMIT 1"
-        if await self._rows(sql, project, after, await self.feed_head()):
-            waiting.cancel()
+        return bool(await self._rows(sql, project, after, await self.feed_head()))
 
     async def sum_spend(
         self, project: str | None, start_ns: int, end_ns: int, by: Sequence[str]
@@ -276,12 +209,12 @@ class SqlStore(ABC):
         sql = f"""SELECT s.position, s.id, s.state, s.usage, s.last_sequence, s.update_ns, e.data
                   FROM sessions s JOIN events e ON e.session = s.position AND e.sequence = s.snapshot_sequence
                   WHERE {where}"""
-        rows = await self._rows(sql, *values, max_bytes=_PAGE_BYTES)
+        rows = await self._rows(sql, *values, max_bytes=PAGE_BYTES)
         return [StoredSession(position, current_session(data, *rest)) for position, *rest, data in rows]
 
     async def _resources(self, session_id: str, kind: Kind, where: str, *values: object) -> list[Resource]:
         sql = f"""SELECT r.first_sequence, e.data FROM resources r
                   JOIN events e ON e.session = r.session AND e.sequence = r.last_sequence
                   WHERE r.session = ? AND r.kind = ? AND {where}"""
-        rows = await self._rows(sql, kind, *values, session_id=session_id, max_bytes=_PAGE_BYTES)
+        rows = await self._rows(sql, kind, *values, session_id=session_id, max_bytes=PAGE_BYTES)
         return [Resource(first_sequence, pb.Event.FromString(data)) for first_sequence, data in rows]

@@ -1,14 +1,17 @@
 from contextlib import asynccontextmanager
+from functools import partial
 
 import pytest
 
+from sandlot_server.store.redis.store import open_redis
 from sandlot_server.store.sqlite import open_memory, open_sqlite
 from tests.conformance.stores.building import open_replica
 
 POSTGRES = pytest.param("postgres", marks=pytest.mark.system)
+REDIS = pytest.param("redis", marks=pytest.mark.system)
 
 
-@pytest.fixture(params=["sqlite", "memory", POSTGRES])
+@pytest.fixture(params=["sqlite", "memory", POSTGRES, REDIS])
 def kind(request):
     return request.param
 
@@ -20,6 +23,8 @@ def open_store(kind, request, tmp_path):
         return lambda: open_sqlite(tmp_path / "store.db")
     if kind == "memory":
         return open_memory
+    if kind == "redis":
+        return partial(open_redis, request.getfixturevalue("redis").url)
     url = request.getfixturevalue("postgres").new_database()
 
     @asynccontextmanager

@@ -8,6 +8,7 @@ from sandlot_server.store import tails
 from sandlot_server.store.contract import Batch, Kind
 from sandlot_server.store.index import PAYLOAD_NUMBERS
 from tests.conformance.stores.building import ALL, Log, item, messages, notice, refusal, turn, wakes
+from tests.conformance.stores.conftest import POSTGRES, REDIS
 
 pytestmark = pytest.mark.anyio
 
@@ -242,7 +243,7 @@ async def test_records_are_listed_in_the_byte_order_of_their_keys(store):
     assert (await store.get_record("kind", "b"), await store.get_record("kind", "a")) == (b"", None)
 
 
-@pytest.mark.parametrize("kind", ["sqlite", pytest.param("postgres", marks=pytest.mark.system)])
+@pytest.mark.parametrize("kind", ["sqlite", POSTGRES, REDIS])
 async def test_all_but_drafts_outlasts_the_server(open_store):
     async with open_store() as store:
         await (await Log(store).create()).add(notice("before"))

@@ -15,7 +15,7 @@ class Crash(BaseException):
     pass
 
 
-@pytest.fixture(params=["e2b", "daytona", "boxd", "vercel"])
+@pytest.fixture(params=["e2b", "daytona", "boxd", "vercel", "freestyle"])
 def vendor(request, stand_ins):
     with places.pointed_at(stand_ins(request.param)) as cloud:
         yield request.param, cloud

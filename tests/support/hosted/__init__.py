@@ -6,7 +6,7 @@ timers as its SDK describes them. So they prove our calls, not the vendor's serv
 
 import importlib
 
-VENDORS = ("e2b", "daytona", "boxd", "vercel", "kubernetes")
+VENDORS = ("e2b", "daytona", "boxd", "vercel", "freestyle", "kubernetes")
 
 
 def stand_in(name):

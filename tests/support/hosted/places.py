@@ -9,7 +9,7 @@ import pytest
 from sandlot_server.sandboxes import vendors
 from tests.support import hosted
 
-_SETTINGS = re.compile(r"(E2B|DAYTONA|BOXD|VERCEL|KUBERNETES|OTEL)_.*|KUBECONFIG|.*_PROXY", re.I)
+_SETTINGS = re.compile(r"(E2B|DAYTONA|BOXD|VERCEL|FREESTYLE|KUBERNETES|OTEL)_.*|KUBECONFIG|.*_PROXY", re.I)
 
 
 @contextlib.contextmanager

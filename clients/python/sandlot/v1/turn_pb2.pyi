@@ -123,6 +123,52 @@ class Turn(_message.Message):
     """The model would not do it."""
 
     @_typing.final
+    class Examples(_message.Message):
+        """Tasks with good answers."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        @_typing.final
+        class Pair(_message.Message):
+            """One of them."""
+
+            DESCRIPTOR: _descriptor.Descriptor
+
+            PROMPT_FIELD_NUMBER: _builtins.int
+            ANSWER_FIELD_NUMBER: _builtins.int
+            prompt: _builtins.str
+            """The task."""
+            answer: _builtins.str
+            """The answer."""
+            def __init__(
+                self,
+                *,
+                prompt: _builtins.str = ...,
+                answer: _builtins.str = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "prompt", b"prompt"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+        PAIRS_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def pairs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Turn.Examples.Pair]:
+            """All of them."""
+
+        def __init__(
+            self,
+            *,
+            pairs: _abc.Iterable[Global___Turn.Examples.Pair] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["pairs", b"pairs"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class VariablesEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -151,6 +197,7 @@ class Turn(_message.Message):
     MAX_OUTPUT_RETRIES_FIELD_NUMBER: _builtins.int
     BUDGET_FIELD_NUMBER: _builtins.int
     VARIABLES_FIELD_NUMBER: _builtins.int
+    EXAMPLES_FIELD_NUMBER: _builtins.int
     CHECK_FIELD_NUMBER: _builtins.int
     ALLOW_EMPTY_WORKSPACE_FIELD_NUMBER: _builtins.int
     COMPACT_FIELD_NUMBER: _builtins.int
@@ -215,6 +262,10 @@ class Turn(_message.Message):
         """Values for the `prompt_template` of the session's profile. A missing or unknown one is an error."""
 
     @_builtins.property
+    def examples(self) -> Global___Turn.Examples:
+        """If set, these stand in for the `examples` of the session's profile, to try others before they go in its table."""
+
+    @_builtins.property
     def check(self) -> _strategy_pb2.Check:
         """A command that must succeed for the turn to complete; if unset, the session's."""
 
@@ -272,6 +323,7 @@ class Turn(_message.Message):
         max_output_retries: _builtins.int | None = ...,
         budget: _usage_pb2.Budget | None = ...,
         variables: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        examples: Global___Turn.Examples | None = ...,
         check: _strategy_pb2.Check | None = ...,
         allow_empty_workspace: _builtins.bool = ...,
         compact: _builtins.bool = ...,
@@ -292,9 +344,9 @@ class Turn(_message.Message):
         file_changes: _abc.Iterable[_item_pb2.FileChange] | None = ...,
         created_by: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries", "budget", b"budget", "check", b"check", "check_result", b"check_result", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "finish_time", b"finish_time", "max_output_retries", b"max_output_retries", "prompt_time", b"prompt_time", "start_time", b"start_time", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries", "budget", b"budget", "check", b"check", "check_result", b"check_result", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "examples", b"examples", "finish_time", b"finish_time", "max_output_retries", b"max_output_retries", "prompt_time", b"prompt_time", "start_time", b"start_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries", "allow_empty_workspace", b"allow_empty_workspace", "attachments", b"attachments", "budget", b"budget", "check", b"check", "check_result", b"check_result", "compact", b"compact", "create_time", b"create_time", "created_by", b"created_by", "end_time", b"end_time", "error", b"error", "fail_if_busy", b"fail_if_busy", "file_changes", b"file_changes", "finish_time", b"finish_time", "id", b"id", "max_output_retries", b"max_output_retries", "output_format", b"output_format", "output_json", b"output_json", "output_schema_json", b"output_schema_json", "output_text", b"output_text", "prompt", b"prompt", "prompt_time", b"prompt_time", "session_id", b"session_id", "start_time", b"start_time", "state", b"state", "stop_reason", b"stop_reason", "truncated", b"truncated", "usage", b"usage", "variables", b"variables"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries", "allow_empty_workspace", b"allow_empty_workspace", "attachments", b"attachments", "budget", b"budget", "check", b"check", "check_result", b"check_result", "compact", b"compact", "create_time", b"create_time", "created_by", b"created_by", "end_time", b"end_time", "error", b"error", "examples", b"examples", "fail_if_busy", b"fail_if_busy", "file_changes", b"file_changes", "finish_time", b"finish_time", "id", b"id", "max_output_retries", b"max_output_retries", "output_format", b"output_format", "output_json", b"output_json", "output_schema_json", b"output_schema_json", "output_text", b"output_text", "prompt", b"prompt", "prompt_time", b"prompt_time", "session_id", b"session_id", "start_time", b"start_time", "state", b"state", "stop_reason", b"stop_reason", "truncated", b"truncated", "usage", b"usage", "variables", b"variables"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_output_retries: _TypeAlias = _typing.Literal["max_output_retries"]  # noqa: Y015
     _WhichOneofArgType__max_output_retries: _TypeAlias = _typing.Literal["_max_output_retries", b"_max_output_retries"]  # noqa: Y015

@@ -24,7 +24,7 @@ from sandlot_server.cli.main import FAILED, INTERRUPTED
 from sandlot_server.cli.parsing import Argument, Option
 from sandlot_server.cli.screen import Screen, print_table
 from sandlot_server.cli.text import one_line
-from sandlot_server.errors import first_cause, suggest
+from sandlot_server.errors import FailedPrecondition, first_cause, suggest
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,40 @@ class Overrides:
         )
 
 
+@dataclass(frozen=True)
+class Optimizing:
+    optimize: Annotated[
+        str,
+        Option(
+            metavar="PROFILE", callback=options.not_empty, help="Look for better instructions and examples."
+        ),
+    ] = ""
+    max_trials: Annotated[int | None, Option(metavar="N", help="For that search. [default: 100]")] = None
+    max_cost: Annotated[float | None, Option(metavar="USD", help="It begins no round past this cost.")] = None
+    proposer: Annotated[
+        str, Option(metavar="PROFILE", help="Whose agent and model propose. [default: the target's]")
+    ] = ""
+
+    async def run(self, client: aio.Client, suite: Suite) -> str:
+        try:
+            from sandlot_server.cli.eval.optimizing.printing import as_toml
+            from sandlot_server.cli.eval.optimizing.search import Search
+        except ImportError:
+            cause = "--optimize needs an extra. Run: pip install 'sandlot[optimize]'"
+            raise FailedPrecondition("MISSING_EXTRA", cause) from None
+        profile = await client.profile(self.optimize)
+        if not (targets := {name: it for name, it in suite.targets.items() if it.profile == profile.id}):
+            raise BadParameter(f"no target has `profile: {profile.id}`. Add one.", param_hint="--optimize")
+        search = Search(client, dataclasses.replace(suite, targets=targets), profile, Screen().note)
+        max_trials = 100 if self.max_trials is None else self.max_trials
+        return as_toml(profile, await search.run(max_trials, self.max_cost, self.proposer))
+
+
 def evaluate(
     *,
     file: Annotated[Path, Argument(metavar="SUITE", help="A YAML file.")],
     overrides: Overrides,
+    optimizing: Optimizing,
     as_json: Annotated[bool, Option("--json", help="Print every result as JSON, not the table.")] = False,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a report with charts.")] = None,
@@ -77,6 +107,12 @@ def evaluate(
     server.refuse_unused(embedded=not server.address, config=config)
     if keep_failed and not server.address:
         raise BadParameter("an embedded server keeps nothing. Add --address.", param_hint="--keep-failed")
+    if optimizing.optimize and (as_json or junit or html or keep_failed):
+        raise BadParameter(
+            "it prints a profile, and makes no report. Drop that option.", param_hint="--optimize"
+        )
+    if not optimizing.optimize and optimizing != Optimizing():
+        raise BadParameter("--max-trials, --max-cost and --proposer go with --optimize. Add that.")
     with redirect_stdout(sys.stderr):  # what a suite's Python prints is no part of the report
         suite = overrides.applied_to(read_suite(file))
     formats = ((junit, reports.as_junit), (html, reports.as_html))
@@ -90,7 +126,8 @@ def evaluate(
         )
     trials = plan(suite)
 
-    async def work() -> None:
+    async def work() -> str:
+        improved = ""
         connecting = (
             aio.connect(
                 server.address,
@@ -104,14 +141,21 @@ def evaluate(
         async with connecting as client:
             await anext(client.agents())  # a wrong address or token is no trial's failure
             client.retry_for = options.RESTART_SECONDS if server.address else client.retry_for
-            with redirect_stdout(sys.stderr), _progress(len(trials)) as on_done:
+            with redirect_stdout(sys.stderr):
                 async with anyio.create_task_group() as tasks:
                     await tasks.start(_stop_on_signal)
-                    await Runner(client, suite, keep_failed).run(trials, on_done)
+                    if optimizing.optimize:
+                        improved = await optimizing.run(client, suite)
+                    else:
+                        with _progress(len(trials)) as on_done:
+                            await Runner(client, suite, keep_failed).run(trials, on_done)
                     tasks.cancel_scope.cancel()
+        return improved
 
     try:
-        anyio.run(work)
+        if improved := anyio.run(work):
+            Screen().result(improved)
+            return
     except BaseExceptionGroup as group:
         raise first_cause(group) from None
     report = results.summarize(suite.name, suite.min_pass_rate, trials)
@@ -128,8 +172,8 @@ def evaluate(
 
 
 async def _stop_on_signal(*, task_status: TaskStatus[None]) -> None:
-    """As Ctrl-C does, so that a cancelled CI job leaves no trial running on the server."""
-    with anyio.open_signal_receiver(signal.SIGTERM) as signals:
+    """So that Ctrl-C, or a cancelled CI job, leaves no trial running on the server."""
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         task_status.started()
         await anext(signals)
     raise click.exceptions.Exit(INTERRUPTED)

@@ -16,7 +16,15 @@ MAX_REPEAT = 1000
 MAX_PARALLEL = 64
 
 _KEYS = ("name", "config", "repeat", "parallel", "timeout", "min_pass_rate", "session", "targets", "cases")
-_TURN_KEYS = ("prompt", "variables", "output_schema_json", "max_output_retries", "budget", "check")
+_TURN_KEYS = (
+    "prompt",
+    "variables",
+    "output_schema_json",
+    "output_format",
+    "max_output_retries",
+    "budget",
+    "check",
+)
 _CASE_KEYS = ("name", "environment", "ref", "workspace", "files", "attachments", "expect", *_TURN_KEYS)
 
 

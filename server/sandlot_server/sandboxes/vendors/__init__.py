@@ -68,6 +68,15 @@ VERCEL = Offer(
     limits=_SIZES,
     refusal=lambda sandbox, _: _in_steps(sandbox, 1, 1),
 )
+FREESTYLE = Offer(
+    title="Freestyle",
+    name="freestyle",
+    sdk="aiohttp",
+    variables=["FREESTYLE_API_KEY"],
+    description="A rented virtual machine. `image` is a snapshot. Tested only against a stand-in.",
+    limits=(),
+    refusal=lambda *_: "",
+)
 KUBERNETES = Offer(
     title="Kubernetes",
     name="kubernetes",

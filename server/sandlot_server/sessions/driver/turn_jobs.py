@@ -165,7 +165,7 @@ class TurnJobs:
             parts.images, parts.files = await attachments.deliver(self._live, turn.resource, process.home)
             profile = None if turn.resource.compact else self._services.profiles.find(state.session.profile)
             parts.examples = await examples.most_alike(
-                store, project_of(self._live.id), profile, turn.resource.prompt
+                store, project_of(self._live.id), profile, turn.resource
             )
             parts.record = (
                 await history.record_of_turn(store, self._live.id, turn.id) if turn.prompted else ()
@@ -173,13 +173,16 @@ class TurnJobs:
         await process.fall_silent()
         return parts
 
-    async def _read_answer(self, schema_json: str, _: Turn) -> inputs.AnswerRead:
+    async def _read_answer(self, schema_json: str, turn: Turn) -> inputs.AnswerRead:
         item = self._live.items.last_message or pb.Item()
         cut = item.agent_message.text, item.truncated, "agent_message.text"
         answer = inputs.AnswerRead(item.id, await whole_text(self._services.store, self._live.id, *cut))
         try:
             if schema_json:
-                answer.output_json = await structured_output.extract(answer.text, schema_json)
+                as_yaml = turn.resource.output_format == pb.Turn.YAML
+                answer.output_json = await structured_output.extract(
+                    answer.text, schema_json, as_yaml=as_yaml
+                )
         except structured_output.Mismatch as mismatch:
             answer.mistake = str(mismatch)
         return answer

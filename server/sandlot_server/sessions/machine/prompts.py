@@ -35,15 +35,18 @@ def attached_files(paths: Sequence[str]) -> str:
     return block("attachments", "\n".join(["The user attached these files:", *paths])) if paths else ""
 
 
-def output_request(schema_json: str) -> str:
-    request = "Your last message must be only one JSON value, and meet this JSON Schema:"
-    return schema_json and block("output", f"{request}\n{schema_json}")
+def output_request(turn: pb.Turn) -> str:
+    request = f"Your last message must be only one {_format(turn)} value, and meet this JSON Schema:"
+    return turn.output_schema_json and block("output", f"{request}\n{turn.output_schema_json}")
 
 
-def output_correction(mistake: str) -> str:
-    return block(
-        "output", f"Your last message was not accepted: {mistake}\nReply with only the corrected JSON value."
-    )
+def output_correction(turn: pb.Turn, mistake: str) -> str:
+    request = f"Reply with only the corrected {_format(turn)} value."
+    return block("output", f"Your last message was not accepted: {mistake}\n{request}")
+
+
+def _format(turn: pb.Turn) -> str:
+    return "YAML" if turn.output_format == pb.Turn.YAML else "JSON"
 
 
 def check_feedback(verdict: str, command: str, output: str) -> str:

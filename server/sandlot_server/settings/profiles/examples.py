@@ -5,6 +5,7 @@ import anyio
 from sandlot import v1 as pb
 from sandlot_server.errors import FailedPrecondition, ResourceExhausted
 from sandlot_server.scoping import bare, project_of, scoped
+from sandlot_server.settings.profiles.library import DEFAULT_EXAMPLES
 from sandlot_server.settings.profiles.similarity import most_similar
 from sandlot_server.store.contract import Store
 
@@ -53,13 +54,17 @@ async def forget(store: Store, session: pb.Session) -> None:
 
 
 async def most_alike(
-    store: Store, project: str, profile: pb.Profile | None, prompt: str
+    store: Store, project: str, profile: pb.Profile | None, turn: pb.Turn
 ) -> dict[str, pb.Example]:
     """Those to show before a prompt, by their names."""
+    if turn.HasField("examples"):
+        base = profile or pb.Profile(max_examples=DEFAULT_EXAMPLES)
+        given = [pb.Example(prompt=each.prompt, answer=each.answer) for each in turn.examples.pairs]
+        profile = pb.Profile(id=base.id, max_examples=base.max_examples, examples=given)
     if not (profile and profile.max_examples and (known := await all_of(store, project, profile))):
         return {}
     tasks = [example.prompt for example in known]
-    best = await anyio.to_thread.run_sync(most_similar, prompt, tasks, profile.max_examples)
+    best = await anyio.to_thread.run_sync(most_similar, turn.prompt, tasks, profile.max_examples)
     return {known[at].turn_id or f"examples[{at}]": known[at] for at in best}
 
 

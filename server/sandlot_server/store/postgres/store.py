@@ -10,15 +10,16 @@ import anyio
 import asyncpg
 
 from sandlot_server.errors import FailedPrecondition, SandlotError
+from sandlot_server.store.base import session_exists
 from sandlot_server.store.contract import Batch, Leases, Store, StoredEvent, no_such_session
 from sandlot_server.store.index import Changes
 from sandlot_server.store.postgres import schema
 from sandlot_server.store.postgres.connecting import Connection, Connector
 from sandlot_server.store.postgres.database import ERRORS, RETRY_SECONDS, Database, storable
 from sandlot_server.store.postgres.leases import RENEWALS_PER_LEASE, Member, PostgresLeases
-from sandlot_server.store.postgres.url import check_url
 from sandlot_server.store.postgres.writer import Writer
-from sandlot_server.store.sql import IS_AT_REST, IS_DRAFT, UNFINISHED_SESSIONS, SqlStore, session_exists
+from sandlot_server.store.sql import IS_AT_REST, IS_DRAFT, UNFINISHED_SESSIONS, SqlStore
+from sandlot_server.store.url import check_url
 
 _READERS = 5
 _LEAVE_SECONDS = 2

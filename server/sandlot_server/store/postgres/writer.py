@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from sandlot_server.errors import Elsewhere, SandlotError
 from sandlot_server.scoping import project_of
+from sandlot_server.store.base import out_of_sequence, session_exists
 from sandlot_server.store.contract import Batch, no_such_session
 from sandlot_server.store.index import Changes, spend_row
 from sandlot_server.store.postgres.database import Database, storable, unavailable
-from sandlot_server.store.sql import out_of_sequence, session_exists
 
 _GROUP_BYTES = 16 << 20
 _APPEND = "SELECT append_all($1, $2, $3, b) FROM unnest($4::project_batch[]) b"

@@ -14,9 +14,10 @@ import filelock
 
 from sandlot_server.errors import FailedPrecondition, ResourceExhausted, SandlotError
 from sandlot_server.scoping import project_of
+from sandlot_server.store.base import out_of_sequence, session_exists
 from sandlot_server.store.contract import DRAFT_PREFIX, Batch, Store, no_such_session
 from sandlot_server.store.index import Changes, spend_row
-from sandlot_server.store.sql import IS_AT_REST, IS_DRAFT, SqlStore, out_of_sequence, session_exists
+from sandlot_server.store.sql import IS_AT_REST, IS_DRAFT, SqlStore
 from sandlot_server.store.sqlite.database import Database, Work
 from sandlot_server.store.sqlite.memory import MemoryDatabase
 from sandlot_server.store.sqlite.schema import INSERT_SPEND, SESSION_TABLES

@@ -144,7 +144,7 @@ def _compose(t: Transition, turn: Turn, parts: inputs.Gathered) -> str:
             prompts.attached_files(parts.files),
             prompts.COMPACT if resource.compact else "",
             prompts.PLAN_MODE if reviewing.emulates_plan_mode(t, turn) else "",
-            prompts.output_request(resource.output_schema_json),
+            prompts.output_request(resource),
         ]
     else:
         blocks.append(turn.follow_up)

@@ -37,7 +37,7 @@ def answer_read(t: Transition, turn: Turn, answer: inputs.AnswerRead) -> None:
         turn.enter(Phase.CHECKING)
     elif turn.corrections < turn.resource.max_output_retries:
         turn.corrections += 1
-        _go_on(t, turn, prompts.output_correction(answer.mistake))
+        _go_on(t, turn, prompts.output_correction(turn.resource, answer.mistake))
     else:
         message = f"The agent's answer does not meet output_schema_json: {answer.mistake}"
         _go_on(t, turn, failure(pb.TurnError.INVALID_OUTPUT, message, retryable=True))
@@ -77,7 +77,7 @@ def checked(t: Transition, turn: Turn, checked: inputs.Checked) -> None:
         _go_on(t, turn, failure(pb.TurnError.CHECK_FAILED, f"The check {verdict}{last_words or '.'}"))
     else:
         feedback = prompts.check_feedback(verdict, check.command, result.output)
-        _go_on(t, turn, f"{feedback}\n\n{prompts.output_request(turn.resource.output_schema_json)}".rstrip())
+        _go_on(t, turn, f"{feedback}\n\n{prompts.output_request(turn.resource)}".rstrip())
 
 
 def _go_on(t: Transition, turn: Turn, next_step: str | Outcome) -> None:

@@ -22,7 +22,7 @@ def check_url(url: str) -> str:
         pass
     raise InvalidArgument(
         "BAD_FLAG",
-        "--store is not a valid URL. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any of "
+        "--store is not a valid URL. Write KIND://USER:PASSWORD@HOST:PORT/DATABASE, with any of "
         "@ / ? # [ ] in the password percent-encoded.",
     )
 
