@@ -2,13 +2,16 @@
 
 import json
 from contextlib import asynccontextmanager
+from functools import partial
 
 import grpc
 import psutil
 
 from sandlot import v1 as pb
 from sandlot.v1.agent_service_pb2_grpc import AgentServiceStub
+from tests.bench import before
 from tests.bench.streams import GrpcReader, SseReader
+from tests.support.released import Released
 from tests.support.server import FAKE, Server
 
 
@@ -79,8 +82,9 @@ def _text_of(data):
 
 
 @asynccontextmanager
-async def run_sandlot(via="grpc", config="", **options):
-    server = Server(config, http=via == "http", listen="127.0.0.1:0", **options)
+async def run_sandlot(via="grpc", config="", *, released=False, **options):
+    kind = partial(Released, before.PYTHON) if released else Server
+    server = kind(config, http=via == "http", listen="127.0.0.1:0", **options)
     try:
         sandlot = Sandlot(server.start(), via)
         yield sandlot

@@ -1,8 +1,12 @@
-"""One replica on a PostgreSQL server that shares this machine's cores."""
+"""Replicas on a PostgreSQL server that shares this machine's cores."""
 
 import asyncio
 import tempfile
+import time
+from contextlib import AsyncExitStack, suppress
 from functools import partial
+
+import psutil
 
 from tests.bench.figures import compare, megabytes
 from tests.bench.ours import run_sandlot
@@ -10,6 +14,7 @@ from tests.bench.throughput import stream
 from tests.support.postgres import run_postgres
 
 IDLE_SESSIONS = 1000
+BUSY_SESSIONS, BUSY_TURNS = 50, 10
 
 
 def replica_on(database):
@@ -45,3 +50,70 @@ async def postgres(repeats):
             )
         title = f"{IDLE_SESSIONS:,} suspended sessions, each with a watcher on its own connection"
         await compare(title, 1, {"PostgreSQL": partial(idle_sessions, stores["PostgreSQL"])})
+
+
+async def busy_sessions(database, count):
+    """Each session does turn after turn, of a command and 200 chunks, on the replica that made it."""
+
+    async def work(session):
+        for _ in range(BUSY_TURNS):
+            await session.run("RUN true\nFLOOD 200")
+
+    def cpu_seconds(process):
+        times = process.cpu_times()
+        return times.user + times.system
+
+    env = {"SANDLOT_STORE": database.new_database(), "SANDLOT_SECRETS_KEY": "the-key-of-the-benchmark"}
+    async with AsyncExitStack() as stack:
+        servers = [await stack.enter_async_context(run_sandlot(env=env)) for _ in range(count)]
+        sessions = await asyncio.gather(*(servers[n % count].session("") for n in range(BUSY_SESSIONS)))
+        groups = {f"replica {n}": [each.process] for n, each in enumerate(servers, 1)}
+        groups["PostgreSQL"] = (
+            psutil.Process(
+                int(database.sql("SELECT pid FROM pg_stat_activity WHERE backend_type = 'checkpointer'"))
+            )
+            .parent()
+            .children()
+        )
+        groups["agents and helpers"] = [
+            it for each in servers for it in each.process.children(recursive=True)
+        ]
+
+        def used():
+            found = {}
+            for name, processes in groups.items():
+                found[name] = 0
+                for process in processes:
+                    with suppress(psutil.NoSuchProcess):
+                        found[name] += cpu_seconds(process)
+            return found
+
+        size = "SELECT pg_database_size(current_database())"
+        before, bytes_before, began = used(), int(database.sql(size, env["SANDLOT_STORE"])), time.monotonic()
+        await asyncio.gather(*map(work, sessions))
+        turns, seconds = BUSY_SESSIONS * BUSY_TURNS, time.monotonic() - began
+        cpu = {
+            f"{name}, CPU ms a turn": (after - before[name]) * 1e3 / turns for name, after in used().items()
+        }
+        grown = int(database.sql(size, env["SANDLOT_STORE"])) - bytes_before
+        connections = int(
+            database.sql("SELECT count(*) - 1 FROM pg_stat_activity WHERE backend_type = 'client backend'")
+        )
+        files = servers[0].process.num_fds() / (BUSY_SESSIONS / count)
+        return {
+            "turns/s": turns / seconds,
+            **cpu,
+            "kB a turn": grown / turns / 1e3,
+            "connections": connections,
+            "descriptors a session": files,
+        }
+
+
+async def replicas(repeats):
+    with run_postgres() as database:
+        contestants = {
+            name: partial(busy_sessions, database, count) for name, count in (("one", 1), ("two", 2))
+        }
+        await compare(
+            f"Replicas, with {BUSY_SESSIONS} busy sessions", repeats, contestants, [("turns/s", "two", "one")]
+        )

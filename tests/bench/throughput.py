@@ -44,10 +44,12 @@ def _script(process):
 
 def contestants(command, **shape):
     servers = {"sandbox-agent": run_peer, "gRPC": run_sandlot, "Envoy": partial(run_sandlot, "http")}
+    servers |= {f"{name} before": partial(servers[name], released=True) for name in ("gRPC", "Envoy")}
     return {name: partial(stream, run_server, command, **shape) for name, run_server in servers.items()}
 
 
 RATES = [("chunks/s", "gRPC", "sandbox-agent"), ("chunks/s", "Envoy", "sandbox-agent")]
+RATES += [("chunks/s", name, f"{name} before") for name in ("gRPC", "Envoy")]
 
 
 async def burst(repeats):

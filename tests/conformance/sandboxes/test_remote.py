@@ -111,14 +111,16 @@ async def test_a_wrong_key_is_named_and_creates_nothing(place, data_dir):
 
 
 async def test_labels_limits_image_and_network_reach_the_vendor(workspaces, place):
-    asked = pb.Sandbox(**place.fields | {"image": "ours", "limits": {"cpus": 2, "memory_bytes": 4096 * MIB}})
+    cpus, memory_mib = (None, None) if place.name == "freestyle" else (2, 4096)  # its images fix the size
+    limits = {"cpus": cpus, "memory_bytes": memory_mib and memory_mib * MIB}
+    asked = pb.Sandbox(**place.fields | {"image": "ours", "limits": limits})
     closed = await workspaces.create(asked, owner="ses_one")
     opened = await workspaces.create(pb.Sandbox(**place.fields, network=pb.Sandbox.OPEN))
     for record in (closed, opened):
         await workspaces.open(record.id)
     first, second = place.cloud.boxes.values()
     assert first.labels.items() >= {"sandlot-sandbox": closed.id, "sandlot-session": "ses_one"}.items()
-    assert (first.image, first.cpus, first.memory_mib, first.offline) == ("ours", 2, 4096, True)
+    assert (first.image, first.cpus, first.memory_mib, first.offline) == ("ours", cpus, memory_mib, True)
     assert not (second.offline or second.cpus)
     assert (second.memory_mib or 0) == (4096 if place.name == "kubernetes" else 0)
     await workspaces.suspend(closed.id)
