@@ -1,5 +1,6 @@
 """The `sandlot` command: finds the subcommand, imports only that, and turns failures into one line."""
 
+import gc
 import importlib
 import io
 import os
@@ -62,6 +63,7 @@ def main() -> None:
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         code = _complain(f"{place}{error.strerror or error}.", FAILED)
+    gc.freeze()  # or Python would collect it all, only to exit
     sys.exit(code)
 
 

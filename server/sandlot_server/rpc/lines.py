@@ -18,7 +18,7 @@ from sandlot import v1 as pb
 from sandlot_server.sessions.reading.watching import Served
 
 _TYPES = {"events": "text/event-stream", "lines": "application/json"}
-_RECENT_BYTES = 4 << 20
+_RECENT_BYTES = 2 << 20
 _PIECE_EVENTS = 200
 
 

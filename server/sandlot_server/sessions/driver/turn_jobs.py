@@ -145,7 +145,6 @@ class TurnJobs:
         checkpoint = "" if turn.resume_phase else await self._checkpoints.take()
         if not turn.stop:
             await self._services.workspaces.watch(self._state.session.sandbox_id, self, self._live.announce)
-            await self._load_prices(turn)  # while the agent starts
         return inputs.Checkpointed(checkpoint)
 
     async def _gather(self, process: AgentProcess, turn: Turn) -> inputs.Gathered | inputs.Outdated:

@@ -16,7 +16,8 @@ class Checkpointer:
         self._thread.start()
 
     def wake(self) -> None:
-        self._written.set()
+        if not self._written.is_set():  # setting it takes a lock, and this follows every commit
+            self._written.set()
 
     def close(self) -> None:
         self._closing.set()

@@ -167,6 +167,8 @@ class AgentProcess:
             )
             with anyio.CancelScope(shield=True):  # or a stop could lose sight of it
                 process = self._process = await prepared.place.spawn(command)
+            if prepared.setup.endpoint:  # now, since it would slow all that comes before
+                tasks.start_soon(self._live.services.prices.load)
             tasks.start_soon(self._read_stderr, process)
             tasks.start_soon(self._watch_exit, process, conversation)
             return process
@@ -189,11 +191,14 @@ class AgentProcess:
         self.fail(await self._explain_exit())
 
     async def _read(self, channel: Channel, login: Login) -> None:
-        while True:
+        async def take_in() -> None:  # a function, so that no session holds its last messages while it waits
             messages = await channel.receive()
             await login.notice_renewal()
             self.last_heard = anyio.current_time()
-            self.tell(lambda translator: self._translate(translator, messages))  # noqa: B023
+            self.tell(lambda translator: self._translate(translator, messages))
+
+        while True:
+            await take_in()
             await self._live.log.drain()
             await anyio.lowlevel.checkpoint()
 
