@@ -75,9 +75,7 @@ async def busy_sessions(database, count):
             .parent()
             .children()
         )
-        groups["agents and helpers"] = [
-            it for each in servers for it in each.process.children(recursive=True)
-        ]
+        groups["agents"] = [it for each in servers for it in each.process.children(recursive=True)]
 
         def used():
             found = {}

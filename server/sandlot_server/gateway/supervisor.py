@@ -87,7 +87,7 @@ def _command(envoy: Path, config_file: Path) -> list[str]:
     return [
         str(envoy),
         *("--config-path", str(config_file)),
-        *("--concurrency", str(min(os.cpu_count() or 1, 4))),
+        *("--concurrency", str(min((os.cpu_count() or 1) // 2 or 1, 4))),
         *("--log-level", "error", "--component-log-level", "main:info"),
         *("--log-format", "%l %v", "--log-format-escaped"),
         "--disable-hot-restart",  # which would let only one Envoy run on a machine

@@ -11,7 +11,7 @@ import anyio
 
 from sandlot_server.store.contract import StoredEvent
 
-BUDGET_BYTES = 6 << 20  # for all sessions together
+BUDGET_BYTES = 4 << 20  # for all sessions together
 _OVERHEAD_BYTES = 300  # what Python adds to each event
 
 Row = TypeVar("Row", bound=tuple[Any, ...])

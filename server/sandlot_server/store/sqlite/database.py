@@ -21,6 +21,7 @@ Work = Callable[[sqlite3.Connection], T]
 
 # The log starts over only once all of it is copied. If commits leave no gap, the writer copies the rest.
 _MAX_LOG_PAGES = 4000
+_CACHE_KIB = 512  # for each connection. The system caches the file too
 
 
 class _Job(NamedTuple):
@@ -107,7 +108,9 @@ class Database:
             db.close()
 
     def _connect(self) -> sqlite3.Connection:
-        return sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
+        db = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
+        db.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+        return db
 
     def _write_forever(self) -> None:
         while True:
