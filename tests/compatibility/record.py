@@ -25,7 +25,8 @@ ENV = {"SANDLOT_SECRETS_KEY": "the-key-of-the-stored-sessions"}
 
 def record(folder):
     with closing(Server(CONFIG, env=ENV)) as server:
-        session = server.start().session("builtin", id=SESSION, cwd=CWD, secrets={"KEPT": SECRET})
+        where = {"cwd": CWD, "sandbox": {"provider": "host"}}
+        session = server.start().session("builtin", id=SESSION, secrets={"KEPT": SECRET}, **where)
         attachment = pb.Attachment(name="notes.txt", data=ATTACHMENT)
         session.ask("SAY The password is swordfish.", id="first", attachments=[attachment])
         session.ask("THINK Hm.\nTODO\nRUN echo ${#KEPT}", "ALLOW_FOR_SESSION", id="second")
