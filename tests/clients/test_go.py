@@ -15,7 +15,7 @@ from tests.support.server import install
 pytestmark = pytest.mark.system
 
 ROOT = Path(__file__).parents[2]
-PAGE = ROOT / "docs/other-languages.md"
+PAGE = ROOT / "docs/services.md"
 LIBRARIES = Path("/usr/share/gocode")
 PACKAGES = "golang-go protoc-gen-go protoc-gen-go-grpc golang-google-grpc-dev golang-google-genproto-dev"
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.system
 
 def test_the_template_generates_javas_messages(tmp_path):
     protoc = find("protoc", "install the package protobuf-compiler")
-    template = yaml.safe_load(*blocks(ROOT / "docs/other-languages.md", "yaml"))
+    template = yaml.safe_load(*blocks(ROOT / "docs/services.md", "yaml"))
     del template["plugins"][1]  # gRPC's plugin for Java, which the tests do not install
     (file := tmp_path / "buf.gen.yaml").write_text(yaml.safe_dump(template))
     command = [Path(sys.executable).with_name("buf"), "generate", "--template", file, "--output", tmp_path]

@@ -73,7 +73,7 @@ def test_the_function_shown_is_that_of_an_example_that_runs(page, example):
 def test_the_http_front_with_curl(server, run):
     require({"curl": "curl"})
     install("codex")
-    text = blocks(DOCS / "http.md", "sh")[0].replace("localhost:7461", server.http_url)
+    text = blocks(DOCS / "http-clients.md", "sh")[0].replace("localhost:7461", server.http_url)
     text = text.replace("$(cat ~/.local/share/sandlot/token)", "$SANDLOT_TOKEN")
     printed = run("sh", "-ec", f"{text.rstrip()} --max-time 3 || test $? = 28")  # a watch never ends
     assert '"outputText":"hello"' in printed and "\nid: " in printed
