@@ -15,6 +15,22 @@ from tests.support.driver import refused
 WHO = pb.GetCallerRequest()
 
 
+def test_a_token_manages_keys_only_if_asked_for_by_one_who_may(server):
+    project = new_project(server)
+    admin, developer = server.as_key(project, "ADMIN"), server.as_key(project)
+
+    def token_of(maker, **fields):
+        return server.seen_with(maker.stub.CreateToken(pb.CreateTokenRequest(token=fields)).secret)
+
+    assert len(token_of(admin, admin=True).stub.ListKeys(pb.ListKeysRequest()).keys) == 2
+    with refused("PERMISSION_DENIED"):
+        token_of(admin).stub.ListKeys(pb.ListKeysRequest())
+    with refused("PERMISSION_DENIED", "TOKEN_SCOPE"):
+        token_of(developer, admin=True)
+    with refused("INVALID_ARGUMENT", "BAD_TOKEN_REQUEST"):
+        token_of(admin, admin=True, read_only=True)
+
+
 def test_a_revoked_key_takes_its_quiet_streams_and_its_tokens_along(pair):
     project = new_project(pair[0])
     team = pair[0].as_key(project, id="ci", name="CI")

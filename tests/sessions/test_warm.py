@@ -1,7 +1,9 @@
 """Profiles with `warm`."""
 
+import re
 import signal
 
+import httpx
 import psutil
 import pytest
 
@@ -62,6 +64,15 @@ def test_settings_that_the_agent_would_see_start_cold(start_server, own):
     waiting = until(lambda: agents(server))
     assert not server.session("", profile="ready", **own).get().started_warm
     assert waiting < until(lambda: len(found := agents(server)) > 1 and found)
+
+
+def test_hits_and_misses_are_counted(start_server):
+    server = start_server(f'[telemetry]\nprometheus = "127.0.0.1:0"\n{PROFILE}{FORKABLE_AGENT}')
+    warm_session(server)
+    server.session("", profile="ready", env={"A": "b"})
+    text = httpx.get(re.search(r"http://\S+/metrics", server.log)[0], trust_env=False).text
+    counts = dict(re.findall(r'sandlot_warm_requests_total{.*sandlot_warm_result="(\w+)".*} (\S+)', text))
+    assert float(counts["hit"]) == 1 and float(counts["miss"]) >= 1
 
 
 def test_it_counts_against_the_limit_and_yields(start_server):
