@@ -68,7 +68,7 @@ def test_nothing_goes_in_vain_and_no_parked_turn_goes_at_all(start_server):
 
 def test_delete_leaves_no_trace_and_gives_the_space_back(start_server):
     server, mark = start_server(), "unmistakable"
-    kept, session = server.session(), server.session(system_prompt=mark)
+    kept, session = server.session(), server.session(env={"ABOUT": mark})
     kept.ask("SAY kept")
     attachment = {"name": "notes.txt", "data": mark.encode() * 1_000_000}
     session.ask(f"RUN echo {mark} > made\nSAY {mark}", attachments=[attachment])

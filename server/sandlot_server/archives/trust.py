@@ -20,7 +20,7 @@ _HARMLESS = {
     *("labels", "include_raw", "inherited_policies", "permission_policy"),
     *("cwd", "sandbox", "sandbox_id", "secret_names"),  # these come from the request
     *("state", "error", "last_sequence", "usage", "create_time", "update_time", "forked_from"),
-    "checkpoints_off",
+    *("checkpoints_off", "last_stop_reason", "started_warm"),
 }
 
 
