@@ -9,7 +9,7 @@ from pathlib import Path
 from sandlot import v1 as pb
 from sandlot_server.config.schema import CheckpointsConfig, SandboxesConfig
 from sandlot_server.sandboxes.contract import Site
-from sandlot_server.workspaces.checkpoints import Repository
+from sandlot_server.workspaces.checkpoints import Gate, Repository
 from tests.bench.figures import compare
 
 FILES = 10_000
@@ -42,7 +42,7 @@ async def checkpoint(repeats):
             await git(*arguments)
         site = Site(folder / "data", folder / "agents", os.environ, SandboxesConfig())
         repository = Repository(
-            site, pb.Sandbox(id="box", workspace=str(workspace)), "one", CheckpointsConfig()
+            site, pb.Sandbox(id="box", workspace=str(workspace)), "one", CheckpointsConfig(), Gate()
         )
         await compare(f"The first checkpoint of {FILES:,} files", 1, {"checkpoint": take})
         contestants = {"git status": lambda: git("status"), "checkpoint": take}

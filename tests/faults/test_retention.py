@@ -1,8 +1,11 @@
 """What is removed, when, and how thoroughly."""
 
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+
+import grpc
 
 from sandlot import v1 as pb
 from tests.support.disk import files_holding
@@ -82,6 +85,27 @@ def test_delete_leaves_no_trace_and_gives_the_space_back(start_server):
         with refused("NOT_FOUND", "SESSION_NOT_FOUND"):
             session.call(method)
     assert kept.ask("RECALL") == "SAY kept"
+
+
+def test_delete_while_others_read_the_diff(start_server):
+    server = start_server()
+
+    def read_until_refused(session):
+        try:
+            for _ in range(1000):
+                session.call("GetDiff")
+        except grpc.RpcError as error:
+            return error.code().name
+
+    for _ in range(8):
+        session = server.session()
+        session.ask("RUN touch one two")
+        with ThreadPoolExecutor() as pool:
+            readers = pool.map(read_until_refused, [session] * 3)
+            session.call("SuspendSession")
+            session.call("DeleteSession")
+        assert set(readers) <= {"NOT_FOUND", "FAILED_PRECONDITION"}
+    assert list(server.data_dir.glob("sandboxes/sbx_*")) == []
 
 
 def test_delete_leaves_the_callers_own_folder(server, tmp_path):

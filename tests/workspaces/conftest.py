@@ -7,7 +7,7 @@ import pytest
 from sandlot import v1 as pb
 from sandlot_server.config.schema import CheckpointsConfig, SandboxesConfig
 from sandlot_server.sandboxes.contract import Site
-from sandlot_server.workspaces.checkpoints import Repository
+from sandlot_server.workspaces.checkpoints import Gate, Repository
 
 
 class Checkpointed:
@@ -19,7 +19,7 @@ class Checkpointed:
 
     def restart(self):
         sandbox = pb.Sandbox(id="box", workspace=str(self.workspace))
-        self.repository = Repository(self.site, sandbox, "one", CheckpointsConfig())
+        self.repository = Repository(self.site, sandbox, "one", CheckpointsConfig(), Gate())
 
     def call(self, name, *arguments):
         return anyio.run(getattr(self.repository, name), *arguments)

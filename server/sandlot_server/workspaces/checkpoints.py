@@ -1,6 +1,7 @@
 """A session's checkpoints, wherever its workspace is. The work itself is in `sandboxes/checkpoints`."""
 
 import tempfile
+import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
@@ -57,6 +58,33 @@ class _File(msgspec.Struct, gc=False):
         return change
 
 
+class Gate:
+    """Keeps git out of a folder of checkpoints while that is removed. A thread can outlive its caller."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._inside = 0
+        self._closed = False
+
+    def run(self, work: Callable[[], T]) -> T:
+        with self._changed:
+            if self._closed:
+                raise NoCheckpoint("The session or its sandbox was deleted.", lasting=True)
+            self._inside += 1
+        try:
+            return work()
+        finally:
+            with self._changed:
+                self._inside -= 1
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        """Blocks until the work that has begun is over."""
+        with self._changed:
+            self._closed = True
+            self._changed.wait_for(lambda: not self._inside)
+
+
 class Repository:
     """Every method raises NoCheckpoint if it cannot do its work. A checkpoint is named by a string."""
 
@@ -66,12 +94,14 @@ class Repository:
         sandbox: pb.Sandbox,
         session_id: str,
         config: CheckpointsConfig,
+        gate: Gate,
         hold: Callable[[], AbstractAsyncContextManager[Sandbox]] | None = None,
     ) -> None:
         """`hold` gives the sandbox, if the files are on another machine."""
         self._site = site
         self._session_id = session_id
         self._config = config
+        self._gate = gate
         self._hold = hold
         self._folder = folder_of(site, sandbox.id, session_id)
         self._engine = Engine(site, self._folder, Path(sandbox.workspace), config.max_files, config.max_bytes)
@@ -153,6 +183,7 @@ class Repository:
             reply = await self._ask_helper(name, arguments, file)
         else:
             reply = await anyio.to_thread.run_sync(
+                self._gate.run,
                 lambda: self._engine.answer(name, arguments, self._config.max_seconds, file),
                 abandon_on_cancel=True,
                 limiter=self._own_thread,

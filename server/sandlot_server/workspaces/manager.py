@@ -27,7 +27,7 @@ from sandlot_server.scoping import SCOPED_ID, project_of
 from sandlot_server.store.contract import Leases, Records, records_of
 from sandlot_server.workspaces import folders, settings
 from sandlot_server.workspaces.access import Access, grant_access, login_warning
-from sandlot_server.workspaces.checkpoints import NoCheckpoint, Repository
+from sandlot_server.workspaces.checkpoints import Gate, NoCheckpoint, Repository
 from sandlot_server.workspaces.guard import Guard
 from sandlot_server.workspaces.rentals import Rentals
 from sandlot_server.workspaces.usage import Usage
@@ -68,6 +68,7 @@ class Workspaces:
         self._live: dict[str, Sandbox] = {}
         self._started_on: dict[str, int | None] = {}  # by sandbox: the inode of its workspace
         self._locks: weakref.WeakValueDictionary[str, anyio.Lock] = weakref.WeakValueDictionary()
+        self._gates: weakref.WeakValueDictionary[tuple[str, str], Gate] = weakref.WeakValueDictionary()
         # An empty file for each sandbox that this machine has started, to find them after a crash.
         self._started = self.site.folder(".started")
 
@@ -386,7 +387,7 @@ class Workspaces:
                 await self._stop(record)
                 if record.external_id:
                     await self._registry.get(record.provider).destroy(record)
-                await anyio.to_thread.run_sync(folders.remove, self.site, record)
+                await self._remove_files(record)
                 await self._records.delete_record(_KIND, sandbox_id)
                 self._usage.unclaim(sandbox_id)
                 self.guard.forget(sandbox_id)
@@ -400,7 +401,27 @@ class Workspaces:
         if not config.enabled:
             raise NoCheckpoint("The server's config file turns them off (checkpoints.enabled).", lasting=True)
         hold = None if await self._is_local(sandbox) else lambda: self.hold(sandbox.id)
-        return Repository(self.site, sandbox, session_id, config, hold)
+        gate = self._gates.setdefault((sandbox.id, session_id), Gate())
+        return Repository(self.site, sandbox, session_id, config, gate, hold)
+
+    async def require(self, sandbox_id: str) -> None:
+        """Raises NotFound, also if it is being deleted."""
+        async with self._lock(sandbox_id):
+            await self._load(sandbox_id)
+
+    async def _remove_files(self, record: pb.Sandbox, session_id: str = "") -> None:
+        """All that this machine keeps of a sandbox, or only one session's checkpoints."""
+        gates = {key: gate for key, gate in self._gates.items() if key == (record.id, session_id or key[1])}
+        try:
+            for gate in gates.values():
+                await anyio.to_thread.run_sync(gate.close)
+            if session_id:
+                await anyio.to_thread.run_sync(remove_folder, folder_of(self.site, record.id, session_id))
+            else:
+                await anyio.to_thread.run_sync(folders.remove, self.site, record)
+        finally:
+            for key in gates:  # an id can be used again
+                del self._gates[key]
 
     async def give(self, sandbox_id: str, former_owner: str, owner: str) -> None:
         async with self._lock(sandbox_id):
@@ -423,7 +444,7 @@ class Workspaces:
         elif record and record.external_id:
             async with self._lock(sandbox_id):
                 await self._registry.get(record.provider).delete_home(record, session_id)
-                await anyio.to_thread.run_sync(remove_folder, folder_of(self.site, sandbox_id, session_id))
+                await self._remove_files(record, session_id)
 
     @contextlib.asynccontextmanager
     async def access(

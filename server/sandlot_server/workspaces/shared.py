@@ -241,7 +241,7 @@ class SharedWorkspaces(Workspaces):
         if earlier := await self._left_here(sandbox_id):
             current = await self._find(sandbox_id)
             if current is None or current.create_time != earlier.create_time:
-                await anyio.to_thread.run_sync(folders.remove, self.site, earlier)
+                await self._remove_files(earlier)
                 await self._discard(earlier)
                 for tell in self.on_destroy:
                     tell(sandbox_id)

@@ -60,7 +60,10 @@ async def session_change(
             raise InvalidArgument("BAD_RANGE", "to_turn_id ran before from_turn_id. Swap them.")
         turns = tuple(each for each in turns if each in later)
     repository, moves = await repository_of(services, session), await timeline.moves(turns)
-    return repository, await repository.combine(moves) if moves else None
+    if not moves:
+        return repository, None
+    await services.workspaces.require(session.sandbox_id)  # or git would make a deleted folder again
+    return repository, await repository.combine(moves)
 
 
 async def page_of(
