@@ -11,13 +11,19 @@ MODELS, PROFILES, BUILTIN = (ROOT / "docs" / name for name in ("models.md", "pro
 
 
 @pytest.fixture
-def shell(tmp_path):
+def work(tmp_path):
+    (folder := tmp_path / "work").mkdir()
+    return folder
+
+
+@pytest.fixture
+def shell(tmp_path, work):
     """Runs commands with no server, so that each starts its own."""
 
     def shell(text, **variables):
         env = bare_environment(tmp_path) | variables
         done = subprocess.run(
-            ["bash", "-ec", text], env=env, cwd=tmp_path, input="", capture_output=True, text=True
+            ["bash", "-ec", text], env=env, cwd=work, input="", capture_output=True, text=True
         )
         assert done.returncode == 0, done.stderr
         return done.stdout + done.stderr
@@ -41,18 +47,18 @@ def test_credentials(shell, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_profile(shell, tmp_path):
+def test_a_profile(shell, work):
     install("codex")
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (work / "examples").symlink_to(ROOT / "examples")
     assert "Fine." in shell(blocks(PROFILES, "sh")[0])
 
 
 @pytest.mark.slow
-def test_a_check(shell, tmp_path, model_url):
+def test_a_check(shell, work, model_url):
     install("codex")
-    (tmp_path / "Makefile").write_text("test:\n\ttouch checked\n")
+    (work / "Makefile").write_text("test:\n\ttouch checked\n")
     shell(blocks(PROFILES, "sh")[1], OPENAI_BASE_URL=f"{model_url}/v1", OPENAI_API_KEY="dummy")
-    assert (tmp_path / "checked").exists()
+    assert (work / "checked").exists()
 
 
 @pytest.mark.slow

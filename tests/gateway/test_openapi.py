@@ -81,7 +81,17 @@ def test_a_reply_that_departs_from_the_document_is_noticed(front):
         case.validate_response(reply, checks=CHECKS)
 
 
-@pytest.mark.parametrize("name", CALLS)
+def test_the_feed_which_never_ends_meets_the_document(front):
+    case = front.schema.find_operation_by_id("WatchFeed").Case()
+    headers = {"authorization": f"Bearer {front.token}"}
+    with httpx.stream("GET", f"{front.http_url}/v1/feed:watch", headers=headers) as reply:
+        batch = next(line for line in reply.iter_lines() if '"events"' in line)
+    kind = {"content-type": [reply.headers["content-type"]]}
+    one = schemathesis.Response(reply.status_code, kind, batch.encode(), reply.request, 0, False)
+    case.validate_response(one, checks=CHECKS)
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "WatchFeed"])
 @pytest.mark.slow
 def test_replies_meet_the_document(front, name):
     ids = ids_for(front, name)

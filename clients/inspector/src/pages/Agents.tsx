@@ -93,7 +93,8 @@ function AgentCard({ listed }: { listed: pb.Agent }) {
 function Features({ agents }: { agents: pb.Agent[] }) {
   const features = [...new Set(agents.flatMap((agent) => Object.keys(agent.features)))].sort();
   return (
-    <section className="features">
+    // biome-ignore lint/a11y/noNoninteractiveTabindex: it is scrolled by keyboard
+    <section className="features" aria-label="Features" tabIndex={0}>
       <table>
         <thead>
           <tr>
