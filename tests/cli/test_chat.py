@@ -78,7 +78,8 @@ def test_no_key_that_was_typed_ahead_or_is_part_of_a_word_answers(window, server
     assert len(pending(server.driver("ahead"))) == 1
     chat.type("n")
     chat.see("Completed")
-    assert not (work / "made").exists() and "> yandy\n" in chat.text
+    chat.see("> yandy\n")
+    assert not (work / "made").exists()
 
 
 def test_questions_and_reasons(window, server):

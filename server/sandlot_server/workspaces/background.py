@@ -88,8 +88,7 @@ class Background:
                 record.exit_code = commands.shell_exit_code(-signal.SIGKILL)
             self._ended.set()
             self.begun.set()
-            with anyio.CancelScope(shield=True):
-                await self._output.finish()
+            self._output.finish()
 
     async def _attend(self, process: Process) -> None:
         async def keep(stream: ByteReceiveStream, name: Chunk.Stream.ValueType) -> None:

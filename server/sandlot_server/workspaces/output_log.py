@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
+from anyio.lowlevel import checkpoint
 
 from sandlot import v1 as pb
+from sandlot_server.concurrency import Wakeup
 from sandlot_server.config.schema import MIB
 from sandlot_server.errors import OutOfRange, ResourceExhausted
 
@@ -38,32 +40,31 @@ class OutputLog:
         self._awaited = Reader(0)  # stands in for the first watcher, who may be on its way
         self._readers = {self._awaited}
         self._watchers = 0  # those that were left behind too
-        self._changed = anyio.Condition()
+        self._changed = Wakeup()  # with no lock, which a call that gRPC cancels could fail to take back
 
     async def append(self, stream: Chunk.Stream.ValueType, data: bytes) -> None:
         """Waits for a watcher that would miss something, unless that one has stopped reading."""
-        async with self._changed:
-            deadline = anyio.current_time() + _PATIENCE_SECONDS
-            while behind := {each for each in self._readers if each.offset < self._start_after(len(data))}:
-                with anyio.CancelScope(deadline=deadline) as patience:
-                    await self._changed.wait()
-                if patience.cancelled_caught:
-                    self._readers -= behind
-            self.start = self._start_after(len(data))
-            del self._runs[: max(self._run_at(self.start), 0)]
-            at = self.end % KEPT_BYTES
-            for position, part in ((at, data[: KEPT_BYTES - at]), (0, data[KEPT_BYTES - at :])):
-                self._ring.seek(position)
-                self._ring.write(part)
-            if not self._runs or self._runs[-1][1] != stream:
-                self._runs.append((self.end, stream))
-            self.end += len(data)
-            self._changed.notify_all()
+        await checkpoint()
+        deadline = anyio.current_time() + _PATIENCE_SECONDS
+        while behind := {each for each in self._readers if each.offset < self._start_after(len(data))}:
+            with anyio.CancelScope(deadline=deadline) as patience:
+                await self._changed.wait()
+            if patience.cancelled_caught:
+                self._readers -= behind
+        self.start = self._start_after(len(data))
+        del self._runs[: max(self._run_at(self.start), 0)]
+        at = self.end % KEPT_BYTES
+        for position, part in ((at, data[: KEPT_BYTES - at]), (0, data[KEPT_BYTES - at :])):
+            self._ring.seek(position)
+            self._ring.write(part)
+        if not self._runs or self._runs[-1][1] != stream:
+            self._runs.append((self.end, stream))
+        self.end += len(data)
+        self._changed.notify()
 
-    async def finish(self) -> None:
-        async with self._changed:
-            self.finished = True
-            self._changed.notify_all()
+    def finish(self) -> None:
+        self.finished = True
+        self._changed.notify()
 
     def read(self, offset: int) -> pb.ProcessOutput:
         if not self.start <= offset <= self.end:
@@ -101,11 +102,10 @@ class OutputLog:
 
     async def wait(self, reader: Reader, seconds: float) -> None:
         """Until there is something past the reader's offset, which has moved, or there will be no more."""
-        async with self._changed:
-            self._changed.notify_all()
-            with anyio.move_on_after(seconds):
-                while reader.offset == self.end and not self.finished:  # other readers wake it too
-                    await self._changed.wait()
+        self._changed.notify()
+        await checkpoint()
+        with anyio.move_on_after(seconds):
+            await self._changed.until(lambda: reader.offset != self.end or self.finished)
 
     def close(self) -> None:
         self.start = self.end
