@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.support.server import FAKE, install, until
@@ -23,8 +25,7 @@ def test_a_day_with_a_real_agent(window, server, work, columns):
     chat.type("y")
     chat.see("Completed")
     assert "│ one" in chat.text and (work / "made").exists()
-    chat.until(lambda: "context -" not in chat.status and "$" in chat.status)
-    assert chat.status.startswith("claude · ")
+    chat.until(lambda: re.match(r"claude · .* context \d.*\$", chat.status))
 
     chat.resize(60)
     chat.enter("/diff")

@@ -74,13 +74,13 @@ class Connector:
         first, second, sql = await self._open(statement_cache_size=0), None, "SELECT pg_backend_pid()"
         try:
             second = await self._open(statement_cache_size=0)
-            async with first.transaction():
-                its_own = await first.fetchval(sql)
-            async with second.transaction():
-                if await second.fetchval(sql, timeout=self._seconds) != its_own:
-                    async with first.transaction():
-                        if await first.fetchval(sql, timeout=self._seconds) == its_own:
-                            return
+            seen = set()
+            # An order that shows it whether the pooler takes its backends in turn, or the latest first.
+            for db in (first, first, second, second, first):
+                async with db.transaction():
+                    seen.add((db is first, await db.fetchval(sql, timeout=self._seconds)))
+            if len(seen) == len({pid for _, pid in seen}) == 2:
+                return
         finally:
             for db in filter(None, (first, second)):
                 db.terminate()
