@@ -34,7 +34,7 @@ demo: $(BIN)/sandlot ## A real agent on the scripted model, with no key; AGENT=c
 test-fast: $(READY) ## In under 30 seconds: what needs no agent
 	$(BIN)/pytest $(FAST_TESTS)
 
-test: $(READY) $(NODE_READY) ## In under five minutes, with no root: real agents and real Envoy included
+test: $(READY) $(NODE_READY) ## With no root: real agents and real Envoy included
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 test-system: $(READY) $(NODE_READY) ## What needs the system's programs, naming any that is missing, and the slow tests
